@@ -1,0 +1,160 @@
+//! A client of the REST API.
+
+use std::path::Path;
+use std::time::Duration;
+
+use neap_spec::{Digest, RunId};
+use reqwest::header::LINK;
+use reqwest::{Method, RequestBuilder, Response};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::{Event, Failure, WatchQuery};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The request may or may not have been carried out.
+    #[error("cannot reach the server: {0}")]
+    Unreachable(String),
+    #[error("{}", failure.error)]
+    Refused { status: u16, failure: Failure },
+    #[error("the server's answer cannot be read: {0}")]
+    Garbled(#[from] serde_json::Error),
+}
+
+impl From<reqwest::Error> for Error {
+    fn from(error: reqwest::Error) -> Self {
+        let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
+        Self::Unreachable(causes.last().map(ToString::to_string).unwrap_or_default())
+    }
+}
+
+type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Clone)]
+pub struct Client {
+    http: reqwest::Client,
+    url: String,
+    token: String,
+}
+
+fn builder() -> reqwest::ClientBuilder {
+    #[allow(
+        deprecated,
+        reason = "it lacks only post-quantum key exchange, and the other provider needs CMake"
+    )]
+    let provider = rustls::crypto::ring::default_provider();
+    _ = provider.install_default();
+    reqwest::Client::builder()
+        .redirect(reqwest::redirect::Policy::none())
+        .connect_timeout(Duration::from_secs(10))
+        .tcp_keepalive(Duration::from_secs(30))
+}
+
+impl Client {
+    pub fn new(url: &str, token: String) -> Result<Self> {
+        let url =
+            if url.contains("://") { url.trim_end_matches('/').into() } else { format!("http://{url}") };
+        // Loading the system's certificates takes longer than a whole local run.
+        let builder =
+            if url.starts_with("https:") { builder() } else { builder().tls_certs_only([]).no_proxy() };
+        Ok(Self { http: builder.build()?, url, token })
+    }
+
+    /// Through the socket in a server's home, where no other user can be listening for the token.
+    pub fn local(socket: &Path, token: String) -> Result<Self> {
+        let http = builder().tls_certs_only([]).no_proxy().unix_socket(socket).build()?;
+        Ok(Self { http, url: "http://localhost".into(), token })
+    }
+
+    pub fn token(&self) -> &str {
+        &self.token
+    }
+
+    fn request(&self, method: Method, path: &str) -> RequestBuilder {
+        // A name may hold any character but `/`.
+        let path = path.replace('%', "%25").replace('?', "%3F").replace('#', "%23").replace('\\', "%5C");
+        self.http.request(method, format!("{}/api/v1/{path}", self.url)).bearer_auth(&self.token)
+    }
+
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        body(send(self.request(Method::GET, path)).await?).await
+    }
+
+    /// Follows the pages of a list until it ends or has `most` items.
+    pub async fn list<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        query: &impl Serialize,
+        most: usize,
+    ) -> Result<Vec<T>> {
+        let (mut items, mut request) = (Vec::new(), self.request(Method::GET, path).query(query));
+        loop {
+            let response = send(request).await?;
+            let link = response
+                .headers()
+                .get(LINK)
+                .and_then(|link| link.to_str().ok()?.strip_prefix('<')?.split_once('>'));
+            let next = link.map(|(next, _)| format!("{}{next}", self.url));
+            items.extend(body::<Vec<T>>(response).await?);
+            items.truncate(most);
+            match next.filter(|_| items.len() < most) {
+                Some(next) => request = self.http.get(next).bearer_auth(&self.token),
+                None => return Ok(items),
+            }
+        }
+    }
+
+    pub async fn post<T: DeserializeOwned>(&self, path: &str, content: &impl Serialize) -> Result<T> {
+        body(send(self.request(Method::POST, path).json(content)).await?).await
+    }
+
+    pub async fn delete<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        body(send(self.request(Method::DELETE, path)).await?).await
+    }
+
+    pub async fn upload(&self, digest: &Digest, file: tokio::fs::File) -> Result<()> {
+        let content =
+            reqwest::Body::wrap_stream(tokio_util::io::ReaderStream::with_capacity(file, 256 << 10));
+        send(self.request(Method::PUT, &format!("blobs/{digest}")).body(content)).await.map(drop)
+    }
+
+    pub async fn watch(&self, run: RunId, query: &WatchQuery) -> Result<Events> {
+        let response = send(self.request(Method::GET, &format!("runs/{run}/watch")).query(query)).await?;
+        Ok(Events { response, unread: Vec::new() })
+    }
+}
+
+async fn send(request: RequestBuilder) -> Result<Response> {
+    let response = request.send().await?;
+    let status = response.status();
+    if status.is_success() {
+        return Ok(response);
+    }
+    let other = |_| Failure { error: format!("the server answered {status}"), problems: Vec::new() };
+    Err(Error::Refused { status: status.as_u16(), failure: body(response).await.unwrap_or_else(other) })
+}
+
+async fn body<T: DeserializeOwned>(response: Response) -> Result<T> {
+    Ok(serde_json::from_slice(&response.bytes().await?)?)
+}
+
+/// A watch: JSON, one event to a line.
+pub struct Events {
+    response: Response,
+    unread: Vec<u8>,
+}
+
+impl Events {
+    /// The events that have arrived, or `None` at the end. Safe to cancel.
+    pub async fn next(&mut self) -> Result<Option<Vec<Event>>> {
+        let Some(chunk) = self.response.chunk().await? else { return Ok(None) };
+        let whole =
+            chunk.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| self.unread.len() + last + 1);
+        self.unread.extend_from_slice(&chunk);
+        let events = serde_json::Deserializer::from_slice(&self.unread[..whole]).into_iter();
+        let events = events.collect::<serde_json::Result<_>>()?;
+        self.unread.drain(..whole);
+        Ok(Some(events))
+    }
+}

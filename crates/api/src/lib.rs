@@ -1,0 +1,16 @@
+//! What goes over the wire, and a client that speaks it. These types are a promise to users' programs.
+
+mod client;
+mod events;
+mod objects;
+mod requests;
+mod transcript;
+
+pub use client::{Client, Error, Events};
+pub use events::{Event, Output};
+pub use objects::{
+    Action, Applied, Attempt, Definition, Failure, Info, Node, Preview, PreviewStep, Queue, Reason, Run,
+    Step, Why,
+};
+pub use requests::{ApplyRequest, Detail, Document, RunQuery, StopRequest, Submission, WatchQuery};
+pub use transcript::{Layout, Piece, Transcript};

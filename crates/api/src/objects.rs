@@ -1,0 +1,179 @@
+//! What the server answers with.
+
+use indexmap::IndexMap;
+use neap_spec::{Cause, Limit, Manifest, Name, Problem, QueuePath, Resources, RunId, State, Time, Weight};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Run {
+    pub id: RunId,
+    pub name: Name,
+    pub queue: QueuePath,
+    pub state: State,
+    /// Why none of its tasks is running, if it has not ended.
+    pub waiting: Option<String>,
+    /// Set once the whole run is being stopped: `cancelled` or `timeout`.
+    pub cause: Option<Cause>,
+    pub created_at: Time,
+    pub started_at: Option<Time>,
+    pub ended_at: Option<Time>,
+    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
+    pub params: IndexMap<String, String>,
+    /// Left out of events, and of lists with `detail=run`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub steps: Vec<Step>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Step {
+    pub name: Name,
+    pub state: State,
+    pub after: Vec<Name>,
+    pub count: u32,
+    pub attempts: Vec<Attempt>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Attempt {
+    /// Counts the run's attempts from 1, across its steps.
+    pub serial: u32,
+    pub step: Name,
+    /// Which of the step's `count` tasks, from 0: `NEAP_INDEX`.
+    pub index: u32,
+    /// Which try at that task, from 1: `NEAP_ATTEMPT`.
+    pub attempt: u32,
+    pub state: State,
+    /// 128 and the signal's number, if a signal ended it.
+    pub exit_code: Option<i32>,
+    pub cause: Option<Cause>,
+    pub message: Option<String>,
+    pub node: Name,
+    pub pid: Option<u32>,
+    /// When its process started; until there is one, when it was admitted.
+    pub started_at: Time,
+    pub ended_at: Option<Time>,
+    /// When the next try is due, if there is to be one.
+    pub retry_at: Option<Time>,
+}
+
+impl Attempt {
+    /// How it ended, for people.
+    pub fn verdict(&self) -> String {
+        match (self.cause, &self.message, self.exit_code) {
+            (Some(Cause::Start | Cause::Outputs | Cause::Signal), Some(message), _) => message.clone(),
+            (Some(cause), Some(message), _) => format!("{cause}: {message}"),
+            (Some(Cause::Timeout), None, _) => "timeout: it ran out of time".into(),
+            (Some(cause), None, _) => cause.to_string(),
+            (None, _, Some(code)) => format!("exit code {code}"),
+            (None, _, None) => self.state.to_string(),
+        }
+    }
+}
+
+/// Why a run waits, or why it did not succeed.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Why {
+    pub id: RunId,
+    pub state: State,
+    pub waiting: Option<String>,
+    pub reasons: Vec<Reason>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Reason {
+    pub step: Name,
+    /// `waiting`, `failed` or `skipped`.
+    pub state: State,
+    /// How many of the step's tasks this is about.
+    pub tasks: u32,
+    pub reason: String,
+    /// What would help.
+    pub hint: Option<String>,
+}
+
+/// What a submission would do.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Preview {
+    pub name: Name,
+    pub queue: QueuePath,
+    pub params: IndexMap<String, String>,
+    pub steps: Vec<PreviewStep>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct PreviewStep {
+    pub name: Name,
+    pub after: Vec<Name>,
+    pub count: u32,
+    /// What each of its tasks holds.
+    pub resources: Resources,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[schema(as = QueueStatus)]
+pub struct Queue {
+    /// Its full path.
+    pub name: QueuePath,
+    pub max: Limit,
+    pub weight: Weight,
+    /// By it and the queues beneath it, as is `waiting`.
+    pub used: Resources,
+    /// Tasks that wait for room.
+    pub waiting: u64,
+}
+
+/// An applied job or workflow.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Definition {
+    pub name: Name,
+    pub queue: QueuePath,
+    pub version: u32,
+    pub applied_at: Time,
+    pub manifest: Manifest,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Node {
+    pub name: Name,
+    pub size: Resources,
+    pub used: Resources,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Applied {
+    pub kind: String,
+    /// Its full path.
+    pub name: String,
+    pub action: Action,
+    /// Each field that changes, as `field: before → after`.
+    pub changes: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Action {
+    Created,
+    Updated,
+    Unchanged,
+    Deleted,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Info {
+    pub url: String,
+    pub pid: u32,
+    pub version: String,
+    pub home: String,
+    /// Of the stored data.
+    pub format: i64,
+}
+
+/// The body of every refusal.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Failure {
+    pub error: String,
+    /// With status 422: every field that is wrong.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub problems: Vec<Problem>,
+}

@@ -1,0 +1,70 @@
+//! Uploaded files, kept by their SHA-256. A file that has its name is whole, correct and on disk.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+
+use neap_spec::Digest;
+use sha2::{Digest as _, Sha256};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the upload's SHA-256 is {0}, not the one named; did the file change while it was sent?")]
+    WrongDigest(Digest),
+    #[error("cannot store the upload: {0}")]
+    Io(#[from] io::Error),
+}
+
+#[derive(Clone, Debug)]
+pub struct Blobs {
+    directory: PathBuf,
+}
+
+impl Blobs {
+    /// Throws away the uploads that an earlier server left unfinished.
+    pub fn open(directory: &Path) -> io::Result<Self> {
+        let blobs = Self { directory: directory.into() };
+        fs::create_dir_all(blobs.incoming())?;
+        fs::read_dir(blobs.incoming())?.try_for_each(|entry| fs::remove_file(entry?.path()))?;
+        Ok(blobs)
+    }
+
+    fn incoming(&self) -> PathBuf {
+        self.directory.join("incoming")
+    }
+
+    pub fn path(&self, digest: &Digest) -> PathBuf {
+        self.directory.join(digest.as_str())
+    }
+
+    pub fn has(&self, digest: &Digest) -> bool {
+        self.path(digest).exists()
+    }
+
+    pub fn put(&self, digest: &Digest, content: impl Read) -> Result<(), Error> {
+        let mut file = tempfile::NamedTempFile::new_in(self.incoming())?;
+        let found = copy_and_digest(content, &mut file)?;
+        if found != *digest {
+            return Err(Error::WrongDigest(found));
+        }
+        file.as_file().sync_all()?;
+        file.persist(self.path(digest)).map_err(io::Error::from)?;
+        Ok(File::open(&self.directory)?.sync_all()?)
+    }
+}
+
+pub fn digest(content: impl Read) -> io::Result<Digest> {
+    copy_and_digest(content, io::sink())
+}
+
+fn copy_and_digest(mut from: impl Read, mut to: impl Write) -> io::Result<Digest> {
+    let (mut hash, mut buffer) = (Sha256::new(), vec![0; 128 << 10]);
+    loop {
+        let length = from.read(&mut buffer)?;
+        if length == 0 {
+            return Ok(<[u8; 32]>::from(hash.finalize()).into());
+        }
+        hash.update(&buffer[..length]);
+        to.write_all(&buffer[..length])?;
+    }
+}

@@ -1,0 +1,297 @@
+//! The command line. The doc comments here are the help.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueEnum, ValueHint};
+use neap_spec::{Cpu, Memory, Name, Period, QueuePath, State};
+
+/// Runs Spark applications, workflows and jobs in fair queues
+#[derive(Parser)]
+#[command(
+    name = "neap",
+    version,
+    after_help = "Examples:
+  neap run -- echo hello        run a command through the default queue
+  neap run nightly.yaml         run a workflow, and watch it
+  neap get runs                 see what has run
+
+Environment:
+  NEAP_HOME             the local server's state [default: ~/.local/share/neap]
+  NEAP_URL, NEAP_TOKEN  a remote server; without them, the local one is started if need be
+
+Exit status:
+  0 done, 1 the run failed or was cancelled, 2 bad input, 3 the server is unreachable or said no"
+)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+    /// How to report
+    #[arg(short, long, global = true, value_name = "FORMAT", default_value = "text", display_order = 900)]
+    pub output: Format,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Format {
+    #[value(alias = "table")]
+    Text,
+    Json,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Start a run, show its progress and output, and wait for it
+    #[command(after_help = "Examples:
+  neap run -- make test                          a command, here and with this environment
+  neap run --count 100 --cpu 0.5 -- ./part.sh    100 tasks, each with its own $NEAP_INDEX
+  neap run nightly.yaml --param region=south     a manifest; queues in the file are applied too
+  neap run retail/etl/nightly --detach           something that was applied; prints the run's id
+
+Ctrl-C cancels the run. If the terminal is closed instead, the run goes on.")]
+    Run(Box<Run>),
+    /// Create or update queues, jobs and workflows, all or nothing
+    #[command(after_help = "Examples:
+  neap apply queues.yaml nightly.yaml
+  neap apply --dry-run nightly.yaml      show what would change
+
+Applying a job or workflow does not start it: `neap run NAME` does.")]
+    Apply {
+        /// Manifests; `-` is standard input
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+        /// Show the change, and make none
+        #[arg(long)]
+        dry_run: bool,
+    },
+    /// Validate manifests, with no server
+    #[command(after_help = "Examples:
+  neap check nightly.yaml
+  neap check -o json *.yaml      each problem with its file, line and column")]
+    Check {
+        /// Manifests; `-` is standard input
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+    },
+    /// List things of a kind, or show one
+    #[command(after_help = "Examples:
+  neap get runs --state failed
+  neap get runs r42 -o json
+  neap get queues
+  neap get workflows retail/etl/nightly")]
+    Get(Get),
+    /// Wait for a run to end; the exit status says how it did
+    #[command(after_help = "Examples:
+  neap wait r42 && echo it worked
+  neap wait \"$(neap run --detach nightly.yaml)\" -o json")]
+    Wait {
+        /// An id, or a name for its latest run
+        #[arg(value_name = "ID")]
+        run: String,
+        /// Give up after this long, with status 3; the run goes on
+        #[arg(long, value_name = "DURATION")]
+        timeout: Option<Period>,
+    },
+    /// Stop a run and all of its processes
+    #[command(after_help = "Examples:
+  neap cancel r42
+
+Tasks get SIGTERM, and SIGKILL after their `grace` (10s by default).")]
+    Cancel {
+        /// An id, or a name for its latest run
+        #[arg(value_name = "ID")]
+        run: String,
+        /// Do not wait for its processes to end
+        #[arg(short, long)]
+        detach: bool,
+    },
+    /// Show a run's output
+    #[command(after_help = "Examples:
+  neap logs r42
+  neap logs r42 aggregate -f
+  neap logs nightly --grep 'ERROR|WARN' --timestamps")]
+    Logs(Logs),
+    /// Say why a run waits, or why it failed
+    #[command(after_help = "Examples:\n  neap why r42")]
+    Why {
+        /// An id, or a name for its latest run
+        #[arg(value_name = "ID")]
+        run: String,
+    },
+    /// Delete finished runs with their files, definitions, or empty queues
+    #[command(after_help = "Examples:
+  neap delete run r41 r42
+  neap delete workflow retail/etl/nightly")]
+    Delete {
+        kind: Kind,
+        /// Ids or full paths
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<String>,
+    },
+    /// Show the server's address, process and version
+    #[command(after_help = "Examples:\n  neap info -o json")]
+    Info,
+    /// Print your token, for the REST API
+    #[command(
+        after_help = "Examples:\n  curl -H \"Authorization: Bearer $(neap token)\" \"$URL/api/v1/runs\""
+    )]
+    Token,
+    /// Run the server in the foreground, or stop it
+    #[command(after_help = "Examples:
+  neap server --cpu 16 --memory 64Gi
+  neap server stop           tasks run on, and the next server adopts them
+  neap server stop --all     cancel every run first")]
+    Server(Server),
+    /// Print a shell's completion script
+    #[command(after_help = "Examples:
+  neap completions bash > ~/.local/share/bash-completion/completions/neap
+  neap completions fish > ~/.config/fish/completions/neap.fish")]
+    Completions { shell: clap_complete::Shell },
+    #[command(name = neap_local::keeper::COMMAND, hide = true)]
+    Keeper { home: PathBuf },
+}
+
+#[derive(Args)]
+#[command(
+    override_usage = "neap run [OPTIONS] FILE\n       neap run [OPTIONS] NAME\n       neap run [OPTIONS] -- COMMAND..."
+)]
+pub struct Run {
+    /// A manifest, or the name of an applied job or workflow
+    #[arg(value_name = "FILE_OR_NAME", value_hint = ValueHint::FilePath, required_unless_present = "command")]
+    pub target: Option<String>,
+    /// A program and its arguments
+    #[arg(last = true, conflicts_with = "target", value_hint = ValueHint::CommandName)]
+    pub command: Vec<String>,
+    /// Print the run's id, and do not wait
+    #[arg(short, long)]
+    pub detach: bool,
+    /// Check it and show what would run, and start nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// The queue to run in
+    #[arg(short, long)]
+    pub queue: Option<QueuePath>,
+    /// A parameter's value; may be repeated
+    #[arg(short, long = "param", value_name = "K=V", value_parser = parameter)]
+    pub params: Vec<(String, String)>,
+    /// For each task: 2, 0.5 or 500m
+    #[arg(long)]
+    pub cpu: Option<Cpu>,
+    /// For each task, which is killed beyond it: 512Mi or 4G
+    #[arg(long, value_name = "SIZE")]
+    pub memory: Option<Memory>,
+    /// How many tasks each step has
+    #[arg(long, value_name = "N")]
+    pub count: Option<u32>,
+    /// How often a failed task is tried again
+    #[arg(long, value_name = "N")]
+    pub retries: Option<u32>,
+    /// For each attempt: 90s or 2h
+    #[arg(long, value_name = "DURATION")]
+    pub timeout: Option<Period>,
+    /// Names a command's run, or picks one of several in a file
+    #[arg(long)]
+    pub name: Option<Name>,
+}
+
+fn parameter(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("write it as NAME=VALUE")
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Kind {
+    #[value(alias = "run")]
+    Runs,
+    #[value(alias = "job")]
+    Jobs,
+    #[value(alias = "workflow")]
+    Workflows,
+    #[value(alias = "queue")]
+    Queues,
+    #[value(alias = "node")]
+    Nodes,
+}
+
+impl Kind {
+    /// As in the API's paths.
+    pub fn plural(self) -> String {
+        self.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
+    }
+}
+
+#[derive(Args)]
+pub struct Get {
+    pub kind: Kind,
+    /// An id or a full path
+    pub name: Option<String>,
+    /// Only runs in this queue or beneath it
+    #[arg(short, long)]
+    pub queue: Option<QueuePath>,
+    /// Only runs in this state
+    #[arg(long, value_parser = state)]
+    pub state: Option<State>,
+    /// Only runs of this job or workflow
+    #[arg(long, value_name = "NAME")]
+    pub of: Option<String>,
+    /// How many to list [default: 30 runs in a table, otherwise all]
+    #[arg(short = 'n', long, value_name = "N")]
+    pub limit: Option<usize>,
+}
+
+fn state(text: &str) -> Result<State, serde::de::value::Error> {
+    serde::Deserialize::deserialize(serde::de::value::StrDeserializer::new(text))
+}
+
+#[derive(Args)]
+pub struct Logs {
+    /// An id, or a name for its latest run
+    #[arg(value_name = "ID")]
+    pub run: String,
+    pub step: Option<Name>,
+    /// Go on until the run has ended
+    #[arg(short, long)]
+    pub follow: bool,
+    /// Only lines that match this regular expression
+    #[arg(long, value_name = "RE")]
+    pub grep: Option<regex::bytes::Regex>,
+    /// Only the task with this index
+    #[arg(long, value_name = "N")]
+    pub index: Option<u32>,
+    /// Put its time before each line
+    #[arg(short, long)]
+    pub timestamps: bool,
+}
+
+#[derive(Args)]
+#[command(args_conflicts_with_subcommands = true)]
+pub struct Server {
+    #[command(subcommand)]
+    pub command: Option<ServerCommand>,
+    /// The API's address [default: a port on 127.0.0.1, which this home then keeps]
+    #[arg(long, value_name = "ADDR")]
+    pub listen: Option<SocketAddr>,
+    /// Listen beyond loopback, although tokens then cross the network in the clear
+    #[arg(long)]
+    pub allow_plaintext: bool,
+    /// Schedule as if the machine had this many cores
+    #[arg(long, value_name = "N")]
+    pub cpu: Option<Cpu>,
+    /// Schedule as if the machine had this much memory
+    #[arg(long, value_name = "SIZE")]
+    pub memory: Option<Memory>,
+    /// The settings file [default: config.yaml in the home, if it is there]
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Tells the command that started it, on standard output, whether it came up.
+    #[arg(long, hide = true)]
+    pub background: bool,
+}
+
+#[derive(Subcommand)]
+pub enum ServerCommand {
+    /// Stop the server, and leave tasks running
+    Stop {
+        /// Cancel every run first
+        #[arg(long)]
+        all: bool,
+    },
+}

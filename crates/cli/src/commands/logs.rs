@@ -1,0 +1,45 @@
+//! `neap logs`.
+
+use anyhow::Result;
+use neap_api::{Layout, Piece, Transcript, WatchQuery};
+use serde_json::json;
+
+use crate::arguments::{Format, Logs};
+use crate::connection::Connection;
+use crate::exit::Status;
+use crate::follow::Follower;
+use crate::terminal::write_output;
+
+pub async fn logs(logs: Logs, format: Format) -> Result<Status> {
+    let connection = Connection::open()?;
+    let id = connection.find_run(&logs.run).await?;
+    let query = WatchQuery { follow: logs.follow, output: true, step: logs.step, index: logs.index };
+    let (mut follower, run) = Follower::open(&connection, id, query.clone()).await?;
+    let mut transcript =
+        Transcript::new(&run, &query, Layout { timestamps: logs.timestamps, grep: logs.grep });
+    if format == Format::Json {
+        transcript = transcript.by_line();
+    }
+
+    // JSON is written as it comes too: a log may be larger than memory.
+    let mut is_first = true;
+    let mut write = |piece: Piece, to: &mut Vec<u8>| match format {
+        Format::Text => piece.write(to),
+        Format::Json => {
+            let (source, text) =
+                (piece.source, String::from_utf8_lossy(piece.text.strip_suffix(b"\n").unwrap_or(piece.text)));
+            let line = json!({"time": source.time, "step": source.step, "index": source.index, "serial": source.serial, "stream": source.stream, "text": text});
+            to.extend(format!("{}\n  {line}", if std::mem::take(&mut is_first) { "" } else { "," }).bytes());
+        }
+    };
+    let (opening, closing) = if format == Format::Json { ("[", "\n]\n") } else { ("", "") };
+    let mut bytes = Vec::from(opening);
+    while let Some(events) = follower.next().await? {
+        events.into_iter().for_each(|event| transcript.add(event, |piece| write(piece, &mut bytes)));
+        write_output(&mut std::io::stdout().lock(), &std::mem::take(&mut bytes))?;
+    }
+    transcript.finish(|piece| write(piece, &mut bytes));
+    bytes.extend(closing.bytes());
+    write_output(&mut std::io::stdout().lock(), &bytes)?;
+    Ok(Status::Done)
+}

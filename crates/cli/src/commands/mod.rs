@@ -1,0 +1,8 @@
+//! One module for each group of commands.
+
+pub mod apply;
+pub mod get;
+pub mod logs;
+pub mod run;
+pub mod runs;
+pub mod server;

@@ -1,0 +1,212 @@
+//! `neap run`.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use neap_api::{Error, Preview, Run, Submission};
+use neap_spec::{Caller, Command, Job, Manifest, Overrides, RunId, Task, suggest};
+use serde::de::DeserializeOwned;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+use crate::arguments::{self, Format};
+use crate::connection::{Connection, remote_url};
+use crate::exit::{Status, bad_input, is_broken_pipe};
+use crate::manifests::{Manifests, Origin};
+use crate::progress::Display;
+use crate::terminal::{self, table};
+
+pub async fn run(arguments: arguments::Run, format: Format) -> Result<Status> {
+    let arguments::Run { cpu, memory, count, retries, timeout, .. } = arguments;
+    let mut submission = Submission {
+        queue: arguments.queue.clone(),
+        params: arguments.params.iter().cloned().collect(),
+        overrides: Overrides { cpu, memory, count, retries, timeout },
+        caller: caller(!arguments.command.is_empty())?,
+        key: Some(format!("{:016x}{:016x}", random()?, random()?)),
+        ..Submission::default()
+    };
+    let mut file = None;
+    match arguments.target.as_deref() {
+        None => submission.manifest = Some(serde_json::to_value(command_job(&arguments)?)?),
+        Some(target) if is_file(target) => {
+            file = Some(read_file(target.into(), &arguments, &mut submission)?)
+        }
+        Some(name) => submission.name = Some(name.into()),
+    }
+
+    let connection = Connection::open()?;
+    if let Some((manifests, _)) = &file {
+        manifests.uploader.upload(&connection.client).await?;
+    }
+    let mut explain = |error| match &mut file {
+        Some((manifests, sent)) => manifests.locate(error, sent),
+        None => anyhow::Error::from(error),
+    };
+    if arguments.dry_run {
+        let preview = submit(&connection, "runs/preview", &submission).await.map_err(explain)?;
+        return terminal::report(format, &preview, preview_text);
+    }
+    // Caught from before the submission, so that no Ctrl-C leaves a run behind.
+    let interrupts = (!arguments.detach).then(|| signal(SignalKind::interrupt())).transpose()?;
+    let run: Run = submit(&connection, "runs", &submission).await.map_err(&mut explain)?;
+    match interrupts {
+        Some(interrupts) => attend(&connection, run.id, interrupts, format).await,
+        None => terminal::report(format, &run, |run| format!("{}\n", run.id)),
+    }
+}
+
+fn random() -> Result<u64> {
+    getrandom::u64().map_err(|error| anyhow::anyhow!(error))
+}
+
+fn is_file(target: &str) -> bool {
+    let path = Path::new(target);
+    let is_manifest = [".yaml", ".yml", ".json"].iter().any(|ending| target.to_lowercase().ends_with(ending));
+    target == "-" || is_manifest || (path.exists() && !path.is_dir())
+}
+
+/// A command runs as it would in this shell. A manifest takes only the way to the user's tools.
+fn caller(is_command: bool) -> Result<Caller> {
+    if remote_url().is_some() {
+        return Ok(Caller::default());
+    }
+    if !is_command {
+        return Ok(Caller { directory: None, env: neap_local::inherited_environment() });
+    }
+    let directory =
+        std::env::current_dir().map_err(|error| bad_input(format!("cannot use this directory: {error}")))?;
+    let directory = directory.to_str().ok_or_else(|| bad_input("this directory's path is not UTF-8"))?.into();
+    let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
+        let variable = name.to_str().zip(value.to_str()).map(|(name, value)| (name.into(), value.into()));
+        variable
+            .ok_or_else(|| {
+                terminal::note(format!("warning: ${} is not UTF-8, and is left out", name.display()))
+            })
+            .ok()
+    };
+    Ok(Caller { directory: Some(directory), env: std::env::vars_os().filter_map(text).collect() })
+}
+
+fn command_job(arguments: &arguments::Run) -> Result<Manifest> {
+    let words = &arguments.command;
+    let script = Command::script_position(words);
+    // The shell has had its turn with the words, so they hold no templates.
+    let verbatim = |(at, word): (_, &String)| {
+        if Some(at) == script { word.clone() } else { word.replace("{{", "{{ '{{' }}") }
+    };
+    let program = words[0].rsplit('/').next().and_then(|program| program.parse().ok());
+    Ok(Manifest::Job(Job {
+        name: arguments.name.clone().or(program).map_or_else(|| "command".parse(), Ok)?,
+        queue: Default::default(),
+        params: arguments.params.iter().map(|(name, _)| (name.clone(), None)).collect(),
+        task: Task {
+            run: Some(Command::Arguments(words.iter().enumerate().map(verbatim).collect())),
+            ..Task::default()
+        },
+    }))
+}
+
+/// Puts the file's one job or workflow, and its queues, into the submission.
+fn read_file(
+    path: PathBuf,
+    arguments: &arguments::Run,
+    submission: &mut Submission,
+) -> Result<(Manifests, Vec<Origin>)> {
+    let mut manifests = Manifests::load(&[path])?;
+    manifests.accept()?;
+    let (queues, runnable): (Vec<_>, Vec<_>) =
+        manifests.all().partition(|(_, manifest)| manifest.as_queue().is_some());
+    let names: Vec<_> =
+        runnable.iter().filter_map(|(_, manifest)| manifest.path()).map(|path| path.name).collect();
+    let choice = || {
+        suggest(
+            arguments.name.as_ref().map_or("", |name| name.as_str()),
+            names.iter().map(|name| name.as_str()),
+        )
+    };
+    let chosen = match (&arguments.name, names.len()) {
+        (_, 0) => Err("the file has no job or workflow; for queues, use `neap apply`".into()),
+        (None, 1) => Ok(0),
+        (None, _) => Err(format!("the file has several things to run; with --name, {}", choice())),
+        (Some(name), _) => names
+            .iter()
+            .position(|other| other == name)
+            .ok_or_else(|| format!("the file has no `{name}`; {}", choice())),
+    };
+    let (origin, manifest) = runnable[chosen.map_err(bad_input)?];
+    let sent = [origin].into_iter().chain(queues.iter().map(|(origin, _)| *origin)).collect();
+    submission.queues =
+        queues.iter().map(|(_, queue)| serde_json::to_value(queue)).collect::<Result<_, _>>()?;
+    submission.manifest = Some(serde_json::to_value(manifest)?);
+    let manifest = manifest.clone();
+    submission.files = manifests.uploader.describe(&manifest, &manifests.files[0].folder)?;
+    Ok((manifests, sent))
+}
+
+/// Its key makes it safe to send again when the answer was lost.
+async fn submit<T: DeserializeOwned>(
+    connection: &Connection,
+    path: &str,
+    submission: &Submission,
+) -> Result<T, Error> {
+    for pause in [50, 250, 1000] {
+        match connection.client.post(path, submission).await {
+            Err(Error::Unreachable(_)) => tokio::time::sleep(std::time::Duration::from_millis(pause)).await,
+            answered => return answered,
+        }
+        _ = connection.revive();
+    }
+    connection.client.post(path, submission).await
+}
+
+async fn attend(
+    connection: &Connection,
+    id: RunId,
+    mut interrupts: Signal,
+    format: Format,
+) -> Result<Status> {
+    let cancel = async || connection.client.post::<Run>(&format!("runs/{id}/cancel"), &()).await;
+    let mut display = Display::open(connection, id, true, format).await?;
+    let followed = tokio::select! {
+        followed = display.follow() => followed,
+        _ = interrupts.recv() => {
+            connection.revive()?;
+            cancel().await?;
+            display.say(&format!("cancelling {id}; press Ctrl-C again to stop waiting for its processes to end"))?;
+            tokio::select! {
+                followed = display.follow() => followed,
+                _ = interrupts.recv() => return Ok(Status::RunFailed),
+            }
+        }
+    };
+    match followed {
+        Err(error) if is_broken_pipe(&error) => {
+            let state = cancel().await?.state;
+            terminal::note(format!(
+                "{id}: its output was closed{}",
+                if state.has_ended() { "" } else { ", so it is cancelled" }
+            ));
+            Ok(if state == neap_spec::State::Succeeded { Status::Done } else { Status::RunFailed })
+        }
+        followed => {
+            followed?;
+            display.finish().await
+        }
+    }
+}
+
+fn preview_text(preview: &Preview) -> String {
+    let params: String = preview.params.iter().map(|(name, value)| format!(" {name}={value}")).collect();
+    let steps = preview.steps.iter().map(|step| {
+        let after: Vec<_> = step.after.iter().map(|name| name.as_str()).collect();
+        [
+            step.name.to_string(),
+            step.count.to_string(),
+            step.resources.cpu.to_string(),
+            step.resources.memory.rounded(),
+            after.join(", "),
+        ]
+    });
+    let steps = table(["STEP", "TASKS", "CPU", "MEMORY", "AFTER"], steps);
+    format!("would run {}/{}{params}\n{steps}", preview.queue, preview.name)
+}

@@ -1,0 +1,67 @@
+//! `neap wait`, `cancel` and `why`.
+
+use anyhow::{Result, bail};
+use neap_api::{Run, WatchQuery, Why};
+use neap_spec::{Period, State};
+
+use crate::arguments::Format;
+use crate::connection::Connection;
+use crate::exit::Status;
+use crate::follow::Follower;
+use crate::progress::Display;
+use crate::terminal::{self, coloured, counted};
+
+pub async fn wait(run: &str, timeout: Option<Period>, format: Format) -> Result<Status> {
+    let connection = Connection::open()?;
+    let id = connection.find_run(run).await?;
+    let mut display = Display::open(&connection, id, false, format).await?;
+    match timeout {
+        Some(timeout) => match tokio::time::timeout(timeout.into(), display.follow()).await {
+            Ok(followed) => followed?,
+            Err(_) => bail!("{id} has not ended after {timeout}; it goes on"),
+        },
+        None => display.follow().await?,
+    }
+    display.finish().await
+}
+
+pub async fn cancel(run: &str, detach: bool, format: Format) -> Result<Status> {
+    let connection = Connection::open()?;
+    let id = connection.find_run(run).await?;
+    let mut run: Run = connection.client.post(&format!("runs/{id}/cancel"), &()).await?;
+    if !detach && !run.state.has_ended() {
+        let (mut follower, _) =
+            Follower::open(&connection, id, WatchQuery { follow: true, ..WatchQuery::default() }).await?;
+        while follower.next().await?.is_some() {}
+        run = connection.client.get(&format!("runs/{id}")).await?;
+    }
+    terminal::report(format, &run, |run| match run.state {
+        State::Waiting | State::Running => format!("{id} is being cancelled\n"),
+        State::Cancelled => format!("{id} cancelled\n"),
+        state => format!("{id} had already {state}\n"),
+    })
+}
+
+pub async fn why(run: &str, format: Format) -> Result<Status> {
+    const SHOWN: usize = 40;
+    let connection = Connection::open()?;
+    let why: Why = connection.client.get(&format!("runs/{}/why", connection.find_run(run).await?)).await?;
+    terminal::report(format, &why, |why| {
+        let verb = if why.state.has_ended() && why.state != State::Cancelled { "has" } else { "is" };
+        let nothing = if why.reasons.is_empty() && !why.state.has_ended() {
+            ", and none of its tasks waits"
+        } else {
+            ""
+        };
+        let mut text = format!("{} {verb} {}{nothing}\n", why.id, coloured(why.state));
+        for reason in why.reasons.iter().take(SHOWN) {
+            let tasks = if reason.tasks > 1 { format!(" ({} tasks)", reason.tasks) } else { String::new() };
+            text += &format!("  {}{tasks} {}: {}\n", reason.step, coloured(reason.state), reason.reason);
+            text.extend(reason.hint.iter().map(|hint| format!("    hint: {hint}\n")));
+        }
+        let more = why.reasons.len().checked_sub(SHOWN).filter(|more| *more > 0);
+        text + &more
+            .map(|more| format!("  and {}; `-o json` has them all\n", counted(more, "more step")))
+            .unwrap_or_default()
+    })
+}

@@ -1,0 +1,100 @@
+//! Finds the server: the one that `NEAP_URL` names, or the home's, which is started if need be.
+
+use std::io::Read;
+use std::os::unix::net::UnixStream;
+use std::process::Stdio;
+
+use anyhow::{Context, Result, bail};
+use neap_api::{Client, Detail, Run, RunQuery};
+use neap_local::SocketPath;
+use neap_server::Home;
+use neap_spec::RunId;
+
+use crate::exit::bad_input;
+
+/// What a server in the background says when there is one to talk to, be it itself or a rival.
+pub const READY: &str = "ready";
+
+pub struct Connection {
+    pub client: Client,
+    /// If the server is the local one.
+    pub home: Option<Home>,
+    _socket: Option<SocketPath>,
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().map(|value| value.trim().to_string()).filter(|value| !value.is_empty())
+}
+
+pub fn remote_url() -> Option<String> {
+    variable("NEAP_URL")
+}
+
+pub fn is_listening(home: &Home) -> bool {
+    home.socket().and_then(UnixStream::connect).is_ok()
+}
+
+impl Connection {
+    pub fn open() -> Result<Self> {
+        let token = variable("NEAP_TOKEN");
+        if token.as_ref().is_some_and(|token| !token.bytes().all(|byte| byte.is_ascii_graphic())) {
+            return Err(bad_input("NEAP_TOKEN holds something other than a token"));
+        }
+        if let Some(url) = remote_url() {
+            let token = token.context(
+                "NEAP_URL is set, so NEAP_TOKEN must be too; `neap token` prints it on the server",
+            )?;
+            return Ok(Self { client: Client::new(&url, token)?, home: None, _socket: None });
+        }
+        let home = Home::locate()?;
+        if !is_listening(&home) {
+            start_server(&home)?;
+        }
+        let token = token
+            .map_or_else(|| home.token(), Ok)
+            .with_context(|| format!("cannot read the token in {home}"))?;
+        let socket = home.socket()?;
+        Ok(Self { client: Client::local(socket.as_ref(), token)?, home: Some(home), _socket: Some(socket) })
+    }
+
+    /// Starts the local server again if it has died. One that was stopped on purpose stays stopped.
+    pub fn revive(&self) -> Result<()> {
+        let has_died =
+            |home: &&Home| home.address().is_some_and(|address| address.pid.is_some()) && !is_listening(home);
+        self.home.iter().filter(has_died).try_for_each(start_server)
+    }
+
+    /// An id, or the latest run of a name.
+    pub async fn find_run(&self, text: &str) -> Result<RunId> {
+        if let Ok(id) = text.parse() {
+            return Ok(id);
+        }
+        let query =
+            RunQuery { name: Some(text.into()), limit: Some(1), detail: Detail::Run, ..RunQuery::default() };
+        let latest = self.client.list::<Run>("runs", &query, 1).await?.pop();
+        latest
+            .map(|run| run.id)
+            .with_context(|| format!("no run has the id or name `{text}`; see `neap get runs`"))
+    }
+}
+
+/// Commands may race to do this. The home's lock lets one server win, and the others say that it is ready.
+fn start_server(home: &Home) -> Result<()> {
+    home.prepare()?;
+    let log = home.open(home.log()).map_or_else(|_| Stdio::null(), Stdio::from);
+    let mut command = neap_local::own_program_detached();
+    command.args(["server", "--background"]).env("NEAP_HOME", home.path());
+    let mut server = command
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(log)
+        .spawn()
+        .context("cannot start the server")?;
+    let mut answer = String::new();
+    server.stdout.take().context("the server has no output")?.read_to_string(&mut answer)?;
+    match answer.trim() {
+        READY => Ok(()),
+        "" => bail!("the server ended as it started ({}); see {}", server.wait()?, home.log().display()),
+        reason => bail!("cannot start the server: {reason}"),
+    }
+}

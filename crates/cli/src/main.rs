@@ -1,0 +1,53 @@
+//! The `neap` program: the command line, and under two of its commands, the server and the keeper.
+
+mod arguments;
+mod commands;
+mod connection;
+mod exit;
+mod follow;
+mod manifests;
+mod progress;
+mod terminal;
+mod uploads;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser};
+
+use crate::arguments::{Arguments, Command, ServerCommand};
+use crate::exit::Status;
+
+fn main() -> ExitCode {
+    dispatch(Arguments::parse()).unwrap_or_else(exit::report).into()
+}
+
+fn dispatch(Arguments { command, output }: Arguments) -> Result<Status> {
+    match command {
+        Command::Run(run) => block_on(commands::run::run(*run, output)),
+        Command::Apply { files, dry_run } => block_on(commands::apply::apply(&files, dry_run, output)),
+        Command::Check { files } => commands::apply::check(&files, output),
+        Command::Get(get) => block_on(commands::get::get(get, output)),
+        Command::Wait { run, timeout } => block_on(commands::runs::wait(&run, timeout, output)),
+        Command::Cancel { run, detach } => block_on(commands::runs::cancel(&run, detach, output)),
+        Command::Logs(logs) => block_on(commands::logs::logs(logs, output)),
+        Command::Why { run } => block_on(commands::runs::why(&run, output)),
+        Command::Delete { kind, names } => block_on(commands::apply::delete(kind, &names, output)),
+        Command::Info => block_on(commands::server::info(output)),
+        Command::Token => block_on(commands::server::token(output)),
+        Command::Server(server) => match server.command {
+            Some(ServerCommand::Stop { all }) => block_on(commands::server::stop(all, output)),
+            None => commands::server::serve(server),
+        },
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "neap", &mut script);
+            terminal::print(&script).map(|()| Status::Done)
+        }
+        Command::Keeper { home } => neap_local::keeper::run(&home).map(|()| Status::Done),
+    }
+}
+
+fn block_on(command: impl Future<Output = Result<Status>>) -> Result<Status> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(command)
+}

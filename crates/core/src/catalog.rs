@@ -1,0 +1,186 @@
+//! Queues and applied definitions: `apply` and `delete`.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use neap_model::Definition;
+use neap_spec::{FullPath, Invalid, Manifest, Problem, Queue, QueuePath, Time, Uploads, limits, suggest};
+
+use crate::{Core, Refusal, admission};
+
+#[derive(Default)]
+pub struct Catalog {
+    pub queues: BTreeMap<QueuePath, Queue>,
+    pub definitions: BTreeMap<FullPath, Arc<Definition>>,
+}
+
+/// What `apply` does to one thing.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Applied {
+    pub before: Option<Manifest>,
+    pub after: Manifest,
+    pub files_differ: bool,
+}
+
+/// The queues as they would be with some more applied.
+pub(crate) struct QueueDraft<'a> {
+    stored: &'a BTreeMap<QueuePath, Queue>,
+    pub changed: BTreeMap<QueuePath, Queue>,
+}
+
+impl<'a> QueueDraft<'a> {
+    pub fn new<'q>(catalog: &'a Catalog, queues: impl IntoIterator<Item = &'q Queue>) -> Self {
+        let mut draft = Self { stored: &catalog.queues, changed: BTreeMap::new() };
+        for queue in queues {
+            for parent in queue.name.lineage().skip(1) {
+                if draft.get(&parent).is_none() {
+                    draft.changed.insert(parent.clone(), Queue::named(parent));
+                }
+            }
+            draft.changed.insert(queue.name.clone(), queue.clone());
+        }
+        draft
+    }
+
+    pub fn get(&self, path: &QueuePath) -> Option<&Queue> {
+        self.changed.get(path).or_else(|| self.stored.get(path))
+    }
+
+    /// The queue and each above it.
+    pub fn lineage(&self, path: &QueuePath) -> Result<Vec<&Queue>, Problem> {
+        path.lineage().map(|path| self.get(&path)).collect::<Option<_>>().ok_or_else(|| {
+            let known = self.stored.keys().chain(self.changed.keys()).map(QueuePath::as_str);
+            let hint = format!("apply a `kind: Queue` of that name, or {}", suggest(path.as_str(), known));
+            Invalid::new(format!("there is no queue `{path}`")).hint(hint).at(["queue"])
+        })
+    }
+}
+
+impl Catalog {
+    pub fn queue(&self, path: &QueuePath) -> Result<&Queue, Refusal> {
+        self.queues.get(path).ok_or_else(|| {
+            let hint = suggest(path.as_str(), self.queues.keys().map(QueuePath::as_str));
+            Refusal::NotFound(format!("there is no queue `{path}`; {hint}"))
+        })
+    }
+
+    /// By full path, or by a name that only one queue has.
+    pub fn find(&self, name: &str) -> Result<&Arc<Definition>, Refusal> {
+        let path: FullPath =
+            name.parse().map_err(|invalid: Invalid| Refusal::NotFound(invalid.to_string()))?;
+        if let Some(definition) = self.definitions.get(&path) {
+            return Ok(definition);
+        }
+        let namesakes =
+            self.definitions.iter().filter(|(other, _)| !name.contains('/') && other.name == path.name);
+        match namesakes.collect::<Vec<_>>().as_slice() {
+            [(_, definition)] => Ok(definition),
+            [] => {
+                let in_full = name.contains('/');
+                let spell = |path: &FullPath| if in_full { path.to_string() } else { path.name.to_string() };
+                let known: Vec<_> = self.definitions.keys().map(spell).collect();
+                let hint = suggest(name, known.iter().map(String::as_str));
+                Err(Refusal::NotFound(format!("no job or workflow is named `{name}`; {hint}")))
+            }
+            several => {
+                let paths: Vec<_> = several.iter().map(|(path, _)| path.to_string()).collect();
+                Err(Refusal::NotFound(format!(
+                    "`{name}` is in several queues; say which: {}",
+                    paths.join(", ")
+                )))
+            }
+        }
+    }
+}
+
+impl Core {
+    /// Creates or updates all of the documents, or none.
+    pub fn apply(
+        &mut self,
+        documents: Vec<(Manifest, Uploads)>,
+        dry_run: bool,
+        now: Time,
+    ) -> Result<Vec<Applied>, Refusal> {
+        let draft =
+            QueueDraft::new(&self.catalog, documents.iter().filter_map(|(manifest, _)| manifest.as_queue()));
+        let problems = self.problems_applying(&documents, &draft);
+        if !problems.is_empty() {
+            return Err(Refusal::Invalid(problems));
+        }
+
+        let queues = draft.changed;
+        let mut applied: Vec<_> = queues.values().map(|queue| self.queue_change(queue)).collect();
+        for (manifest, uploads) in documents {
+            let Some(path) = manifest.path() else { continue };
+            let stored = self.catalog.definitions.get(&path);
+            let change = Applied {
+                before: stored.map(|stored| stored.manifest.clone()),
+                after: manifest.clone(),
+                files_differ: stored.is_some_and(|stored| stored.uploads != uploads),
+            };
+            if !dry_run && (change.files_differ || change.before.as_ref() != Some(&manifest)) {
+                let version = stored.map_or(1, |stored| stored.version + 1);
+                let definition = Arc::new(Definition { manifest, uploads, version, applied_at: now });
+                self.outside.effects.changes.definitions.insert(path.clone(), Some(definition.clone()));
+                self.catalog.definitions.insert(path, definition);
+            }
+            applied.push(change);
+        }
+        if !dry_run {
+            self.store_queues(queues);
+        }
+        Ok(applied)
+    }
+
+    fn problems_applying(&self, documents: &[(Manifest, Uploads)], draft: &QueueDraft) -> Vec<Problem> {
+        let definitions = documents.iter().enumerate().filter(|(_, (manifest, _))| manifest.path().is_some());
+        let refused = definitions.flat_map(|(number, (manifest, uploads))| {
+            let problems =
+                admission::check(manifest, uploads, draft, self.largest_node()).err().unwrap_or_default();
+            problems.into_iter().map(move |problem| problem.in_document(number))
+        });
+        refused
+            .chain(Manifest::duplicates(documents.iter().map(|(manifest, _)| manifest)))
+            .take(limits::PROBLEMS)
+            .collect()
+    }
+
+    pub(crate) fn queue_change(&self, queue: &Queue) -> Applied {
+        let before = self.catalog.queues.get(&queue.name).cloned().map(Manifest::Queue);
+        Applied { before, after: Manifest::Queue(queue.clone()), files_differ: false }
+    }
+
+    pub(crate) fn store_queues(&mut self, queues: BTreeMap<QueuePath, Queue>) {
+        for (path, queue) in queues {
+            if self.catalog.queues.insert(path.clone(), queue.clone()).as_ref() != Some(&queue) {
+                self.outside.effects.changes.queues.insert(path, Some(queue.clone()));
+                self.outside.scheduler.set_queue(queue);
+            }
+        }
+    }
+
+    /// Its runs go on, with the plans that they have.
+    pub fn delete_definition(&mut self, path: &FullPath) {
+        self.catalog.definitions.remove(path);
+        self.outside.effects.changes.definitions.insert(path.clone(), None);
+    }
+
+    pub fn delete_queue(&mut self, path: &QueuePath) -> Result<(), Refusal> {
+        self.catalog.queue(path)?;
+        let child = self.catalog.queues.keys().find(|other| other.parent().as_ref() == Some(path));
+        let definition = self.catalog.definitions.keys().find(|other| other.queue == *path);
+        let run = self.runs.values().find(|run| run.record.queue == *path);
+        let obstacle = (*path == QueuePath::default())
+            .then(|| "it takes the work that names no queue".to_string())
+            .or(child.map(|child| format!("delete the queue `{child}` first")))
+            .or(definition.map(|definition| format!("delete `{definition}` first")))
+            .or(run.map(|run| format!("wait for {}, or cancel it", run.record.id)));
+        if let Some(obstacle) = obstacle {
+            return Err(Refusal::Conflict(format!("the queue `{path}` cannot be deleted: {obstacle}")));
+        }
+        self.catalog.queues.remove(path);
+        self.outside.scheduler.remove_queue(path);
+        self.outside.effects.changes.queues.insert(path.clone(), None);
+        Ok(())
+    }
+}

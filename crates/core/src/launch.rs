@@ -1,0 +1,163 @@
+//! Turns an attempt into what a runner needs: its command, environment, files and inputs.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use neap_model::{Attempt, Input, Launch, Plan, Program, Run, SparkLaunch};
+use neap_spec::template::{self, param_variable};
+use neap_spec::{Command, Invalid, Name, RelativePath, limits};
+
+use crate::admission;
+use crate::run::LiveRun;
+
+/// The values that templates and `NEAP_` variables carry.
+struct Values<'a> {
+    plan: &'a Plan,
+    built_in: [(&'static str, String); 5],
+}
+
+impl<'a> Values<'a> {
+    fn new(run: &Run, plan: &'a Plan, index: u32, number: u32) -> Self {
+        let built_in = [
+            ("date", run.created_at.date()),
+            ("due_time", format!("{:.0}", run.created_at.timestamp())),
+            ("run_id", run.id.to_string()),
+            ("index", index.to_string()),
+            ("attempt", number.to_string()),
+        ];
+        Self { plan, built_in }
+    }
+
+    fn pieces<'t>(&'t self, text: &'t str) -> impl Iterator<Item = &'t str> {
+        template::fill(text, |name| {
+            let built_in = || self.built_in.iter().find(|(known, _)| *known == name).map(|(_, value)| value);
+            self.plan.params.get(name).or_else(built_in).map(String::as_str)
+        })
+    }
+
+    fn fill(&self, text: &str) -> String {
+        self.pieces(text).collect()
+    }
+
+    fn variables(&self) -> impl Iterator<Item = (String, String)> {
+        let built_in = self
+            .built_in
+            .iter()
+            .map(|(name, value)| (format!("NEAP_{}", name.to_uppercase()), value.clone()));
+        built_in.chain(self.plan.params.iter().map(|(name, value)| (param_variable(name), value.clone())))
+    }
+}
+
+/// The first step whose command the system would refuse. It is measured unfilled, since it may be huge.
+pub(crate) fn oversized_step<'a>(run: &Run, plan: &'a Plan) -> Option<(&'a Name, Invalid)> {
+    let values = Values::new(run, plan, u32::MAX, u32::MAX);
+    let length = |text: &str| values.pieces(text).map(str::len).sum::<usize>();
+    let measure = |(longest, total): (usize, usize), length: usize| (longest.max(length), total + length + 1);
+    let shared =
+        plan.workflow.env.values().map(|text| length(text)).chain(plan.params.values().map(String::len));
+    let shared = shared.fold((0, 0), measure);
+    plan.workflow.steps.iter().find_map(|(name, step)| {
+        let (longest, total) = step.task.templates().map(|(.., text)| length(text)).fold(shared, measure);
+        (longest > limits::ARGUMENT_BYTES || total > limits::COMMAND_BYTES).then(|| {
+            let (one, all) = (limits::ARGUMENT_BYTES >> 10, limits::COMMAND_BYTES >> 10);
+            let message =
+                format!("arguments and variables may be {one} KiB each and {all} KiB together, once filled");
+            (name, Invalid::new(message).hint("pass large values in files"))
+        })
+    })
+}
+
+impl LiveRun {
+    pub fn launch(&mut self, attempt: &Attempt) -> Launch {
+        let inputs = self.steps[attempt.step].inputs.take().unwrap_or_else(|| self.inputs(attempt.step));
+        self.steps[attempt.step].inputs = Some(inputs.clone());
+
+        let (name, step) = self.plan.workflow.step(attempt.step);
+        let task = &step.task;
+        let values = Values::new(&self.record, &self.plan, attempt.index, attempt.number);
+        let users = self
+            .plan
+            .workflow
+            .env
+            .iter()
+            .chain(&task.env)
+            .map(|(name, text)| (name.clone(), values.fill(text)));
+        let ours = [
+            ("NEAP_STEP", name.to_string()),
+            ("NEAP_COUNT", task.count().to_string()),
+            ("NEAP_QUEUE", self.record.queue.to_string()),
+            ("NEAP_CPU", attempt.resources.cpu.to_string()),
+        ];
+        let uploads = task.sources().into_iter().filter_map(|(_, source)| self.plan.uploads.get(&source));
+        Launch {
+            attempt: attempt.id,
+            session: attempt.session,
+            plan: self.plan.clone(),
+            program: self.program(attempt.step, &values),
+            env: users
+                .chain(values.variables())
+                .chain(ours.map(|(name, value)| (name.into(), value)))
+                .collect(),
+            memory_limit: task.memory,
+            grace: task.grace(),
+            files: uploads.flatten().cloned().collect(),
+            inputs,
+            outputs: task.outputs.clone(),
+        }
+    }
+
+    fn program(&self, position: usize, values: &Values) -> Program {
+        let (name, step) = self.plan.workflow.step(position);
+        if let (Some(spark), Ok((_, Some(size)))) =
+            (&step.task.spark, admission::size(&step.task, self.plan.ceiling))
+        {
+            let mut spark = (**spark).clone();
+            spark.args.iter_mut().chain(spark.conf.values_mut()).for_each(|text| *text = values.fill(text));
+            let name = format!("{} {name}", self.record.id);
+            return Program::Spark(Box::new(SparkLaunch { spark, name, cores: size.cores, heap: size.heap }));
+        }
+        Program::Command(match &step.task.run {
+            Some(Command::Script(script)) => vec!["/bin/sh".into(), "-c".into(), script.clone()],
+            Some(Command::Arguments(arguments)) => {
+                let script = Command::script_position(arguments);
+                let fill = |(at, text): (_, &String)| {
+                    if Some(at) == script { text.clone() } else { values.fill(text) }
+                };
+                arguments.iter().enumerate().map(fill).collect()
+            }
+            None => Vec::new(),
+        })
+    }
+
+    /// The outputs of every step before this one. Of two at one path, the later step's replaces the earlier's.
+    fn inputs(&self, step: usize) -> Arc<[Input]> {
+        let mut makers: BTreeMap<&RelativePath, Vec<usize>> = BTreeMap::new();
+        if self.has_outputs {
+            for earlier in self.graph.ancestors(&[step]) {
+                self.task(earlier)
+                    .outputs
+                    .iter()
+                    .for_each(|path| makers.entry(path).or_default().push(earlier));
+            }
+        }
+        let mut inputs = Vec::new();
+        for (path, mut makers) in makers {
+            if makers.len() > 1 {
+                let mut replaced = vec![false; self.steps.len()];
+                self.graph.ancestors(&makers).into_iter().for_each(|earlier| replaced[earlier] = true);
+                makers.retain(|maker| !replaced[*maker]);
+                makers.sort_unstable();
+                makers.dedup();
+            }
+            for maker in makers {
+                let input = |from: &_| Input {
+                    from: *from,
+                    step: self.plan.workflow.step(maker).0.clone(),
+                    path: path.clone(),
+                };
+                inputs.extend(self.steps[maker].results.values().map(input));
+            }
+        }
+        inputs.into()
+    }
+}

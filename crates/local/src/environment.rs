@@ -1,0 +1,56 @@
+//! Which variables pass from a shell to the server and to tasks. All others stay behind, secrets among them.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::Access;
+
+/// Who and where the user is, where their tools are, and how their network is reached.
+const NAMES: [&str; 22] = [
+    "PATH",
+    "HOME",
+    "USER",
+    "LOGNAME",
+    "LANG",
+    "TZ",
+    "TMPDIR",
+    "LD_LIBRARY_PATH",
+    "JAVA_HOME",
+    "SPARK_HOME",
+    "PYSPARK_PYTHON",
+    "VIRTUAL_ENV",
+    "CONDA_PREFIX",
+    "PYENV_VERSION",
+    "HTTP_PROXY",
+    "HTTPS_PROXY",
+    "ALL_PROXY",
+    "NO_PROXY",
+    "SSL_CERT_FILE",
+    "SSL_CERT_DIR",
+    "REQUESTS_CA_BUNDLE",
+    "CURL_CA_BUNDLE",
+];
+const PREFIXES: [&str; 3] = ["LC_", "PIP_", "XDG_"];
+
+pub(crate) type Environment = BTreeMap<String, String>;
+
+/// The part of this process's environment that is passed on.
+pub fn inherited_environment() -> BTreeMap<String, String> {
+    let is_inherited = |name: &str| {
+        NAMES.iter().any(|known| known.eq_ignore_ascii_case(name))
+            || PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+    };
+    let variables =
+        std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+    variables.filter(|(name, _)| is_inherited(name)).collect()
+}
+
+/// Finds a program as a shell in `directory` would.
+pub(crate) fn find_program(name: &str, environment: &Environment, directory: &Path) -> Option<PathBuf> {
+    if name.contains('/') {
+        return Some(directory.join(name));
+    }
+    let path = environment.get("PATH").map_or("/usr/local/bin:/usr/bin:/bin", String::as_str);
+    let mut candidates = path.split(':').map(|folder| directory.join(folder).join(name));
+    candidates.find(|file| rustix::fs::access(file, Access::EXEC_OK).is_ok() && file.is_file())
+}

@@ -1,0 +1,64 @@
+//! The keeper: the parent of every task. It decides nothing, and must never lose an exit or start an attempt twice.
+//!
+//! It has two threads and one lock. One thread reads the server's orders and spawns; the main thread waits
+//! for output, exits and its one timer. The kernel hands orphans to the main thread, which spawns nothing,
+//! so one system call tells whether a task left anything behind.
+
+pub(crate) mod cgroup;
+mod handover;
+mod ledger;
+mod outbox;
+mod processes;
+mod supervisor;
+mod task;
+
+use std::io::{BufRead, BufReader};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixListener;
+use std::path::Path;
+use std::sync::{Mutex, MutexGuard};
+
+use anyhow::Result;
+use rustix::buffer::spare_capacity;
+use rustix::event::epoll;
+
+use self::supervisor::Supervisor;
+use crate::Places;
+
+/// The hidden command of the `neap` program that calls `run`, with the home as its argument.
+pub const COMMAND: &str = "keeper";
+
+/// Serves the listening socket that it is given as standard input. It exits once there is neither a
+/// server nor a running task.
+pub fn run(home: &Path) -> Result<()> {
+    let listener = UnixListener::from(std::io::stdin().as_fd().try_clone_to_owned()?);
+    let poller = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+    let supervisor = Mutex::new(Supervisor::new(Places { home: home.into() }.keeper(), &poller)?);
+    std::thread::scope(|threads| {
+        threads.spawn(|| take_orders(&listener, &supervisor));
+        let mut events = Vec::with_capacity(256);
+        loop {
+            // A stop signal or a debugger interrupts the wait, which then returns no events.
+            _ = epoll::wait(&poller, spare_capacity(&mut events), None);
+            let mut supervisor = lock(&supervisor);
+            events.drain(..).for_each(|event| supervisor.handle(event.data.u64()));
+            supervisor.flush();
+        }
+    })
+}
+
+/// A home has one server at a time, so the last one's connection has always closed before the next is taken.
+fn take_orders(listener: &UnixListener, supervisor: &Mutex<Supervisor>) {
+    for server in listener.incoming().flatten() {
+        let Ok(writer) = server.try_clone() else { continue };
+        lock(supervisor).attach(Some(writer));
+        // A line that a killed server left unfinished does not parse.
+        let orders = BufReader::new(server).lines().map_while(|line| serde_json::from_str(&line.ok()?).ok());
+        orders.for_each(|order| lock(supervisor).obey(order));
+        lock(supervisor).attach(None);
+    }
+}
+
+fn lock<'a, 'p>(supervisor: &'a Mutex<Supervisor<'p>>) -> MutexGuard<'a, Supervisor<'p>> {
+    supervisor.lock().unwrap_or_else(|_| std::process::abort())
+}

@@ -1,0 +1,19 @@
+//! Runs tasks on this machine, under Linux.
+//!
+//! The `keeper` is a small process of its own that spawns every task, owns its pipes and holds its exit,
+//! so that tasks outlive the server. The `Runner` is the server's side: it prepares each task's
+//! directory, talks to the keeper, and collects what the task leaves.
+
+mod environment;
+pub mod keeper;
+mod machine;
+mod places;
+mod protocol;
+mod runner;
+mod system;
+
+pub use environment::inherited_environment;
+pub use machine::{machine_size, wait_for_exit};
+pub use places::{Places, SocketPath, remove_directory};
+pub use runner::{Config, Runner};
+pub use system::own_program_detached;

@@ -1,0 +1,72 @@
+//! What the server and the keeper say to each other: JSON, one message to a line.
+//!
+//! `Hello` and `Upgrade` never change, so that any server can bring any keeper to its own build.
+//! Everything else is said only between two processes of one protocol version.
+
+use std::path::PathBuf;
+
+use neap_logs::{Log, Position, Rotation};
+use neap_model::{AttemptId, Ending, Session, Start};
+use neap_spec::{Memory, Period};
+use serde::{Deserialize, Serialize};
+
+use crate::environment::Environment;
+
+pub const VERSION: u32 = 1;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToKeeper {
+    /// Execute this program in your place, and keep the tasks.
+    Upgrade(PathBuf),
+    Survey,
+    /// Does nothing if the keeper knows the attempt.
+    Start(Box<Spawn>),
+    Stop(AttemptId),
+    Release(AttemptId),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum FromKeeper {
+    /// The first message on a connection.
+    Hello {
+        protocol: u32,
+        build: String,
+    },
+    /// Answers `Survey`, and supersedes every message before it.
+    Survey {
+        session: Session,
+        tasks: Vec<(AttemptId, Status)>,
+    },
+    Status(AttemptId, Status),
+    Wrote(AttemptId),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Status {
+    Running(Start),
+    Ended { ending: Ending, log_end: Position },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Spawn {
+    pub attempt: AttemptId,
+    pub arguments: Vec<String>,
+    pub directory: PathBuf,
+    pub environment: Environment,
+    pub memory_limit: Option<Memory>,
+    pub grace: Period,
+    pub log: Log,
+    pub rotation: Rotation,
+}
+
+pub fn encode(message: &impl Serialize, to: &mut Vec<u8>) {
+    serde_json::to_writer(&mut *to, message).expect("the home's path was checked to be text");
+    to.push(b'\n');
+}
+
+/// Tells one build of the running program from another.
+pub fn build() -> String {
+    use std::os::unix::fs::MetadataExt;
+    let program = std::fs::metadata("/proc/self/exe");
+    program.map(|file| format!("{}-{}.{}", file.size(), file.mtime(), file.mtime_nsec())).unwrap_or_default()
+}

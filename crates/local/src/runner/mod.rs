@@ -1,0 +1,275 @@
+//! The local runner: brings this machine to what the store wants, by way of the keeper.
+
+mod directories;
+mod files;
+mod link;
+mod spark;
+mod stager;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use neap_blobs::Blobs;
+use neap_logs::Rotation;
+use neap_model::{AttemptId, Ending, Launch, Node, Order, Program, Report, Session, Wanted};
+use neap_spec::{Cause, Name, Resources, Time};
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
+use tokio::task::{AbortHandle, JoinSet};
+
+use self::directories::{Directories, LOG_DIRECTORY};
+use self::link::Link;
+use self::stager::Stager;
+use crate::Places;
+use crate::protocol::{FromKeeper, Spawn, Status, ToKeeper};
+
+pub struct Config {
+    pub places: Places,
+    pub blobs: Blobs,
+    pub node: Name,
+    pub size: Resources,
+    pub rotation: Rotation,
+}
+
+pub struct Runner {
+    stager: Arc<Stager>,
+    directories: Directories,
+    session: Session,
+    tasks: HashMap<AttemptId, Task>,
+    /// Work on files, which must not hold up other tasks.
+    jobs: JoinSet<(AttemptId, Outcome)>,
+}
+
+struct Task {
+    launch: Arc<Launch>,
+    is_stopping: bool,
+    stage: Stage,
+}
+
+enum Stage {
+    Preparing(AbortHandle),
+    /// The keeper has it, or the next survey will tell.
+    WithKeeper,
+    Collecting,
+    Ended(Ending),
+}
+
+enum Outcome {
+    Prepared(Result<Spawn>),
+    Collected(Ending),
+}
+
+impl Runner {
+    pub fn new(config: Config, reports: UnboundedSender<Report>) -> Result<Self> {
+        let directories =
+            Directories::open(config.places.clone()).context("cannot make the tasks' directory")?;
+        let stager = Arc::new(Stager::new(config, reports));
+        Ok(Self {
+            stager,
+            directories,
+            session: Session::default(),
+            tasks: HashMap::new(),
+            jobs: JoinSet::new(),
+        })
+    }
+
+    /// Obeys orders until there are no more. The first must be `Adopt`. Tasks run on afterwards.
+    pub async fn run(mut self, mut orders: UnboundedReceiver<Order>) {
+        if let Some(Order::Adopt(wanted)) = orders.recv().await {
+            self.adopt(wanted);
+        }
+        let mut pause = Duration::ZERO;
+        loop {
+            let session = self.session;
+            let Err(error) = self.serve(&mut orders).await else { return };
+            tracing::warn!("lost the keeper: {error:#}");
+            pause = if self.session == session {
+                (2 * pause).clamp(Duration::from_millis(5), Duration::from_secs(1))
+            } else {
+                Duration::ZERO
+            };
+            tokio::time::sleep(pause).await;
+            if orders.is_closed() {
+                return;
+            }
+        }
+    }
+
+    async fn serve(&mut self, orders: &mut UnboundedReceiver<Order>) -> Result<()> {
+        let mut link = Link::connect(&self.stager.config.places).await?;
+        self.reconcile(&mut link).await?;
+        loop {
+            if orders.is_empty() {
+                link.flush().await?;
+            }
+            tokio::select! {
+                biased;
+                order = orders.recv() => match order {
+                    Some(order) => self.obey(order, &mut link).await?,
+                    None => return link.flush().await,
+                },
+                Some(job) = self.jobs.join_next() => match job {
+                    Ok((id, Outcome::Prepared(spawn))) => self.hand_over(id, spawn, &mut link),
+                    Ok((id, Outcome::Collected(ending))) => self.end(id, ending),
+                    Err(_aborted) => {}
+                },
+                message = link.receive() => match message? {
+                    FromKeeper::Status(id, status) => self.observe(id, status, &mut link),
+                    FromKeeper::Wrote(id) => self.stager.report(Report::Wrote(id)),
+                    FromKeeper::Hello { .. } | FromKeeper::Survey { .. } => {}
+                },
+            }
+        }
+    }
+
+    async fn obey(&mut self, order: Order, link: &mut Link) -> Result<()> {
+        match order {
+            Order::Adopt(wanted) => {
+                self.adopt(wanted);
+                self.reconcile(link).await?;
+            }
+            Order::Start(launch) if self.tasks.contains_key(&launch.attempt) => {}
+            Order::Start(launch) => {
+                let id = launch.attempt;
+                self.tasks
+                    .insert(id, Task { launch: launch.into(), is_stopping: false, stage: Stage::WithKeeper });
+                self.start(id, link);
+            }
+            Order::Stop(id) => self.stop(id, link),
+            Order::Release(id) => {
+                self.tasks.remove(&id);
+                link.send(&ToKeeper::Release(id));
+            }
+        }
+        Ok(())
+    }
+
+    fn adopt(&mut self, wanted: Vec<Wanted>) {
+        let mut before = std::mem::take(&mut self.tasks);
+        for Wanted { launch, is_stopping } in wanted {
+            let stage = before.remove(&launch.attempt).map_or(Stage::WithKeeper, |task| task.stage);
+            self.tasks.insert(launch.attempt, Task { launch: launch.into(), is_stopping, stage });
+        }
+    }
+
+    /// Compares what is wanted with what the keeper has, and reports everything afresh.
+    async fn reconcile(&mut self, link: &mut Link) -> Result<()> {
+        let (session, kept) = link.survey().await?;
+        self.session = session;
+        let Config { node, size, .. } = &self.stager.config;
+        self.stager.report(Report::Node(Node { name: node.clone(), size: *size, session }));
+
+        let mut kept: HashMap<_, _> = kept.into_iter().collect();
+        let mut wanted: Vec<_> = self.tasks.keys().copied().collect();
+        wanted.sort_unstable();
+        for id in wanted {
+            match (&self.tasks[&id].stage, kept.remove(&id)) {
+                (Stage::Ended(ending), _) => self.stager.report(Report::Ended(id, ending.clone())),
+                (Stage::Preparing(_) | Stage::Collecting, _) => {}
+                (Stage::WithKeeper, Some(status)) => self.observe(id, status, link),
+                (Stage::WithKeeper, None) => self.start(id, link),
+            }
+            if self.tasks[&id].is_stopping {
+                self.stop(id, link);
+            }
+        }
+        kept.into_iter().for_each(|(id, status)| self.observe(id, status, link));
+        Ok(())
+    }
+
+    /// For an attempt that the keeper does not know.
+    fn start(&mut self, id: AttemptId, link: &mut Link) {
+        let Some(task) = self.tasks.get_mut(&id) else { return };
+        if task.launch.session != self.session {
+            return self.lose(id);
+        }
+        if task.is_stopping {
+            return self.end(id, Ending::without_exit(Cause::Cancelled, None, Time::now()));
+        }
+        let (stager, launch) = (self.stager.clone(), task.launch.clone());
+        match (self.directories.create(id), &launch.program) {
+            (Err(error), _) => self.hand_over(id, Err(error).context("cannot make its directory"), link),
+            (Ok(()), Program::Command(arguments)) if launch.files.is_empty() && launch.inputs.is_empty() => {
+                self.hand_over(
+                    id,
+                    Ok(stager.spawn(&launch, arguments.clone(), stager.environment(&launch))),
+                    link,
+                );
+            }
+            (Ok(()), _) => {
+                task.stage = Stage::Preparing(
+                    self.jobs.spawn(async move { (id, Outcome::Prepared(stager.prepare(launch).await)) }),
+                );
+            }
+        }
+    }
+
+    fn hand_over(&mut self, id: AttemptId, spawn: Result<Spawn>, link: &mut Link) {
+        let Some(task) = self.tasks.get_mut(&id).filter(|task| !task.is_stopping) else { return };
+        match spawn {
+            Ok(_) if task.launch.session != self.session => self.lose(id),
+            Ok(spawn) => {
+                task.stage = Stage::WithKeeper;
+                link.send(&ToKeeper::Start(spawn.into()));
+            }
+            Err(error) => {
+                let is_full = |cause: &(dyn std::error::Error + 'static)| {
+                    cause
+                        .downcast_ref::<std::io::Error>()
+                        .is_some_and(|error| error.kind() == std::io::ErrorKind::StorageFull)
+                };
+                let cause = if error.chain().any(is_full) { Cause::Disk } else { Cause::Start };
+                self.end(id, Ending::without_exit(cause, Some(format!("{error:#}")), Time::now()));
+            }
+        }
+    }
+
+    fn stop(&mut self, id: AttemptId, link: &mut Link) {
+        let Some(task) = self.tasks.get_mut(&id) else { return };
+        task.is_stopping = true;
+        match &task.stage {
+            Stage::Preparing(job) => {
+                job.abort();
+                self.end(id, Ending::without_exit(Cause::Cancelled, None, Time::now()));
+            }
+            Stage::WithKeeper => link.send(&ToKeeper::Stop(id)),
+            Stage::Collecting | Stage::Ended(_) => {}
+        }
+    }
+
+    fn observe(&mut self, id: AttemptId, status: Status, link: &mut Link) {
+        match (self.tasks.get_mut(&id), status) {
+            (None, Status::Running(_)) => link.send(&ToKeeper::Stop(id)),
+            (None, Status::Ended { .. }) => link.send(&ToKeeper::Release(id)),
+            (Some(_), Status::Running(start)) => {
+                self.stager.report(Report::Started(id, start));
+                self.stager.report(Report::Wrote(id));
+            }
+            (Some(task), Status::Ended { ending, log_end }) => {
+                let log_directory = self.stager.config.places.task(id).join(LOG_DIRECTORY);
+                if task.launch.outputs.is_empty() && directories::is_empty(&log_directory) {
+                    self.directories.recycle(id);
+                    return self.end(id, ending);
+                }
+                let (stager, launch) = (self.stager.clone(), task.launch.clone());
+                task.stage = Stage::Collecting;
+                self.jobs.spawn_blocking(move || {
+                    (id, Outcome::Collected(stager.collect(&launch, ending, log_end)))
+                });
+            }
+        }
+    }
+
+    fn lose(&mut self, id: AttemptId) {
+        let message = "the keeper or the machine died, and any of its processes were stopped".into();
+        self.end(id, Ending::without_exit(Cause::Lost, Some(message), Time::now()));
+    }
+
+    fn end(&mut self, id: AttemptId, ending: Ending) {
+        if let Some(task) = self.tasks.get_mut(&id) {
+            task.stage = Stage::Ended(ending.clone());
+            self.stager.report(Report::Ended(id, ending));
+        }
+    }
+}

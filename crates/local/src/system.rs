@@ -1,0 +1,176 @@
+//! The system calls that no safe wrapper offers. All of the crate's `unsafe` is here.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use rustix::process::{Resource, Rlimit};
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::inherited_environment;
+
+/// This very program, to be started with a clean environment, out of reach of the caller's terminal.
+pub fn own_program_detached() -> Command {
+    // The link works even after an upgrade has replaced the file, but it names the process `exe`.
+    let program = std::env::current_exe().ok().filter(|program| program.exists());
+    let mut command = Command::new(program.unwrap_or_else(|| "/proc/self/exe".into()));
+    command.env_clear().envs(inherited_environment()).current_dir("/");
+    let detach = || {
+        rustix::process::setsid()?;
+        // Whatever the caller left open, a lock or a pipe that somebody waits on, must not live on here.
+        // SAFETY: it only sets a flag on descriptors. Kernels before 5.11 refuse, and that is harmless.
+        unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
+        Ok(())
+    };
+    // SAFETY: the closure makes two system calls, and neither allocates nor locks.
+    unsafe { command.pre_exec(detach) };
+    command
+}
+
+fn signal_set(signals: &[c_int]) -> libc::sigset_t {
+    let mut set = MaybeUninit::uninit();
+    // SAFETY: `sigemptyset` initialises the set.
+    unsafe {
+        libc::sigemptyset(set.as_mut_ptr());
+        signals.iter().for_each(|signal| _ = libc::sigaddset(set.as_mut_ptr(), *signal));
+        set.assume_init()
+    }
+}
+
+/// A descriptor that is readable when a child has ended. Call it before any thread is started.
+///
+/// It also stops ignoring what `nohup` or a shell's `&` ignored, since tasks would inherit that.
+pub(crate) fn child_signals() -> io::Result<OwnedFd> {
+    let set = signal_set(&[libc::SIGCHLD]);
+    // SAFETY: the set is initialised, no handler is replaced, and the new descriptor has no other owner.
+    unsafe {
+        for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGCHLD] {
+            libc::signal(signal, libc::SIG_DFL);
+        }
+        libc::pthread_sigmask(libc::SIG_BLOCK, &set, std::ptr::null_mut());
+        match libc::signalfd(-1, &set, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK) {
+            -1 => Err(io::Error::last_os_error()),
+            descriptor => Ok(OwnedFd::from_raw_fd(descriptor)),
+        }
+    }
+}
+
+/// Whether the calling thread has children of its own, apart from those of the process's other threads.
+pub(crate) fn thread_has_children() -> bool {
+    let mut info = MaybeUninit::zeroed();
+    let options = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT | libc::__WNOTHREAD;
+    // SAFETY: `info` is only written to.
+    unsafe { libc::waitid(libc::P_ALL, 0, info.as_mut_ptr(), options) == 0 }
+}
+
+/// Takes over a descriptor that this process kept open across `exec`. Call it once for each.
+pub(crate) fn inherit(descriptor: RawFd) -> OwnedFd {
+    // SAFETY: the earlier program gave up the descriptor, and nothing in this one knows of it.
+    unsafe { OwnedFd::from_raw_fd(descriptor) }
+}
+
+/// Nanoseconds since boot, on the clock that `/proc` dates processes by.
+pub(crate) fn uptime() -> u64 {
+    let now = clock_gettime(ClockId::Boottime);
+    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
+}
+
+pub(crate) struct Child<'a> {
+    pub program: &'a CStr,
+    pub arguments: &'a [CString],
+    pub environment: &'a [CString],
+    pub directory: &'a CStr,
+    pub stdio: [BorrowedFd<'a>; 3],
+    /// A file that a process joins a cgroup by.
+    pub cgroup: Option<BorrowedFd<'a>>,
+    /// The child notes its pid and `uptime` at this offset of this file, before it can do anything else.
+    pub ledger: (BorrowedFd<'a>, u64),
+    pub open_files: Rlimit,
+}
+
+struct Shared<'a> {
+    child: &'a Child<'a>,
+    arguments: Vec<*const c_char>,
+    environment: Vec<*const c_char>,
+    failure: Option<io::Error>,
+}
+
+/// Starts a child in a session of its own, as the subreaper of its descendants, and returns its pid.
+///
+/// `std` would `fork` to do that, and copying the page tables costs a fifth of a short task's time.
+/// A child that fails to execute is reaped here.
+pub(crate) fn spawn(child: &Child) -> io::Result<u32> {
+    let pointers =
+        |texts: &[CString]| texts.iter().map(|text| text.as_ptr()).chain([std::ptr::null()]).collect();
+    let mut shared = Shared {
+        child,
+        arguments: pointers(child.arguments),
+        environment: pointers(child.environment),
+        failure: None,
+    };
+    // `execvpe` copies the argument list onto the stack for a script that has no `#!` line.
+    let mut stack = Vec::<u128>::with_capacity(4096 + child.arguments.len());
+    let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
+    // SAFETY: this thread sleeps until the child has executed or exited, so `shared` and the stack outlive
+    // its use of them. The keeper handles no signals, so none can run in the child.
+    let pid = unsafe {
+        libc::clone(start, stack.as_mut_ptr().add(stack.capacity()).cast(), flags, (&raw mut shared).cast())
+    };
+    if pid == -1 {
+        return Err(io::Error::last_os_error());
+    }
+    match shared.failure {
+        None => Ok(pid as u32),
+        Some(error) => {
+            rustix::process::waitpid(
+                rustix::process::Pid::from_raw(pid),
+                rustix::process::WaitOptions::empty(),
+            )?;
+            Err(error)
+        }
+    }
+}
+
+/// Runs in the child, in the parent's memory: it must not allocate, lock or unwind.
+extern "C" fn start(shared: *mut c_void) -> c_int {
+    // SAFETY: `spawn` passed its `Shared`, and does not touch it until this child is gone from its memory.
+    let shared = unsafe { &mut *shared.cast::<Shared>() };
+    shared.failure = Some(prepare(shared.child).err().unwrap_or_else(|| {
+        // SAFETY: both lists end in a null, and point to strings that outlive the call.
+        unsafe {
+            libc::execvpe(
+                shared.child.program.as_ptr(),
+                shared.arguments.as_ptr(),
+                shared.environment.as_ptr(),
+            )
+        };
+        io::Error::last_os_error()
+    }));
+    127
+}
+
+fn prepare(child: &Child) -> io::Result<()> {
+    let pid = rustix::process::setsid()?;
+    let entry = u128::from(uptime()) << 64 | pid.as_raw_nonzero().get() as u128;
+    // On a full disk the marker in its environment has to do.
+    _ = rustix::io::pwrite(child.ledger.0, &entry.to_le_bytes(), child.ledger.1);
+    // Descendants that detach themselves then stay in its tree for as long as it lives.
+    rustix::process::set_child_subreaper(Some(pid))?;
+    if let Some(cgroup) = child.cgroup {
+        rustix::io::write(cgroup, b"0")?;
+    }
+    rustix::process::chdir(child.directory)?;
+    // SAFETY: these change only the child's own descriptors and signals.
+    unsafe {
+        for (target, source) in (0..).zip(child.stdio) {
+            libc::dup2(source.as_raw_fd(), target);
+        }
+        libc::signal(libc::SIGPIPE, libc::SIG_DFL);
+        libc::sigprocmask(libc::SIG_SETMASK, &signal_set(&[]), std::ptr::null_mut());
+    }
+    Ok(rustix::process::setrlimit(Resource::Nofile, child.open_files)?)
+}

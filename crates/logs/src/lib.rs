@@ -1,0 +1,63 @@
+//! Task output on disk: one writer and any number of readers for each attempt, which share only the files.
+//!
+//! A log is a series of files, `RUN/SERIAL.N`, made at the first output. Each holds frames: a header
+//! and the bytes of one read from the task. A frame that is not all there is not there yet.
+
+mod frame;
+mod reader;
+mod writer;
+
+use std::path::{Path, PathBuf};
+
+use neap_spec::{RunId, Stream, Time};
+use serde::{Deserialize, Serialize};
+
+pub use reader::read;
+pub use writer::{Rotation, Writer};
+
+/// The rest of a longer line is dropped, and marked.
+pub const LONGEST_LINE: usize = 256 << 10;
+
+/// Where one attempt's log is.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Log {
+    directory: PathBuf,
+    serial: u32,
+}
+
+impl Log {
+    pub fn new(logs: &Path, run: RunId, serial: u32) -> Self {
+        Self { directory: Self::directory(logs, run), serial }
+    }
+
+    /// It holds the logs of all of a run's attempts, and exists only if one of them wrote.
+    pub fn directory(logs: &Path, run: RunId) -> PathBuf {
+        logs.join(run.to_string())
+    }
+
+    fn file(&self, number: u32) -> PathBuf {
+        self.directory.join(format!("{}.{number}", self.serial))
+    }
+}
+
+/// A place in a log.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Position {
+    file: u32,
+    offset: u64,
+}
+
+impl Position {
+    /// A number that grows with the position, for clients to compare.
+    pub fn ordinal(self) -> u64 {
+        u64::from(self.file) << 32 | self.offset
+    }
+}
+
+/// Bytes as the task wrote them, which need not be text or whole lines.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Chunk {
+    pub stream: Stream,
+    pub time: Time,
+    pub bytes: Vec<u8>,
+}

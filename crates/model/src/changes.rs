@@ -1,0 +1,70 @@
+//! What goes into the store in one transaction, and what comes out of it at start-up.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use neap_spec::{FullPath, Name, Queue, QueuePath, RunId, State};
+
+use crate::{Attempt, AttemptId, Definition, Plan, Run};
+
+/// The latest form of each record that changed; `None` deletes it.
+#[derive(Debug, Default)]
+pub struct Changes {
+    pub queues: BTreeMap<QueuePath, Option<Queue>>,
+    pub definitions: BTreeMap<FullPath, Option<Arc<Definition>>>,
+    /// Of new runs.
+    pub plans: BTreeMap<RunId, Arc<Plan>>,
+    pub runs: BTreeMap<RunId, Run>,
+    pub steps: BTreeMap<(RunId, usize), (Name, State)>,
+    pub attempts: BTreeMap<AttemptId, Attempt>,
+    pub deleted_runs: BTreeSet<RunId>,
+}
+
+impl Changes {
+    pub fn is_empty(&self) -> bool {
+        let Self { queues, definitions, plans, runs, steps, attempts, deleted_runs } = self;
+        queues.len()
+            + definitions.len()
+            + plans.len()
+            + runs.len()
+            + steps.len()
+            + attempts.len()
+            + deleted_runs.len()
+            == 0
+    }
+
+    /// All there is of a run that these changes create.
+    pub fn new_run(&self, run: RunId) -> Option<RunHistory> {
+        let plan = self.plans.get(&run)?.clone();
+        let state = |step| self.steps.get(&(run, step)).map_or(State::Waiting, |(_, state)| *state);
+        let attempts =
+            self.attempts.range(AttemptId { run, serial: 0 }..=AttemptId { run, serial: u32::MAX });
+        Some(RunHistory {
+            run: self.runs.get(&run)?.clone(),
+            steps: (0..plan.workflow.steps.len()).map(state).collect(),
+            attempts: attempts.map(|(_, attempt)| attempt.clone()).collect(),
+            plan,
+        })
+    }
+}
+
+/// All that is stored of one run.
+#[derive(Clone, Debug, PartialEq)]
+pub struct RunHistory {
+    pub run: Run,
+    pub plan: Arc<Plan>,
+    /// By position.
+    pub steps: Vec<State>,
+    /// In the order that they were admitted.
+    pub attempts: Vec<Attempt>,
+}
+
+/// The live state. Finished runs stay in the store.
+#[derive(Debug, Default, PartialEq)]
+pub struct Snapshot {
+    pub queues: Vec<Queue>,
+    pub definitions: Vec<Definition>,
+    pub runs: Vec<RunHistory>,
+    /// The highest run id ever given out, or 0.
+    pub last_run: u64,
+}

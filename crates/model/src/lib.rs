@@ -1,0 +1,12 @@
+//! What is stored, and what the core and the runners say to each other. Data only.
+//!
+//! The records are a promise: what a released version stored must open in every later one. A new
+//! field needs a default, and any other change needs a migration in `neap-store`.
+
+mod changes;
+mod records;
+mod runner;
+
+pub use changes::{Changes, RunHistory, Snapshot};
+pub use records::{Attempt, AttemptId, Definition, Ending, Phase, Plan, Run, Start};
+pub use runner::{Input, Launch, Node, Order, Program, Report, Session, SparkLaunch, Wanted};

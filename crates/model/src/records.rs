@@ -1,0 +1,142 @@
+//! The stored records.
+
+use std::fmt;
+
+use indexmap::IndexMap;
+use neap_spec::{Caller, Cause, Manifest, Name, QueuePath, Resources, RunId, State, Time, Uploads, Workflow};
+use serde::{Deserialize, Serialize};
+
+use crate::Session;
+
+/// An applied job or workflow.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Definition {
+    pub manifest: Manifest,
+    pub uploads: Uploads,
+    /// Counts the changes, from 1.
+    pub version: u32,
+    pub applied_at: Time,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Run {
+    pub id: RunId,
+    pub name: Name,
+    pub queue: QueuePath,
+    pub state: State,
+    pub created_at: Time,
+    pub started_at: Option<Time>,
+    pub ended_at: Option<Time>,
+    /// Set once the whole run is told to stop.
+    pub stop: Option<Cause>,
+    /// A second submission with this key gets this run.
+    pub key: Option<String>,
+}
+
+/// Everything that a run does, fixed when it is submitted.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Plan {
+    pub workflow: Workflow,
+    pub params: IndexMap<String, String>,
+    pub uploads: Uploads,
+    pub caller: Caller,
+    /// The most that one task could get, which Spark was sized to.
+    pub ceiling: Resources,
+}
+
+/// `serial` counts a run's attempts from 1, across its steps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct AttemptId {
+    pub run: RunId,
+    pub serial: u32,
+}
+
+impl fmt::Display for AttemptId {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}-{}", self.run, self.serial)
+    }
+}
+
+/// One try at one task. It is stored before its process starts, and starts at most once.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Attempt {
+    pub id: AttemptId,
+    /// The step's position in the plan.
+    pub step: usize,
+    pub step_name: Name,
+    /// Which of the step's `count` tasks, from 0.
+    pub index: u32,
+    /// Which try at that task, from 1.
+    pub number: u32,
+    /// How many of the earlier tries ended by a fault of the platform's.
+    pub faults: u32,
+    pub node: Name,
+    pub session: Session,
+    pub resources: Resources,
+    pub admitted_at: Time,
+    /// Set once it is told to stop.
+    pub stop: Option<Cause>,
+    pub phase: Phase,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Phase {
+    Admitted,
+    Running(Start),
+    Ended { ending: Ending, retry_at: Option<Time> },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Start {
+    pub at: Time,
+    pub pid: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ending {
+    /// Absent if no process was seen to start.
+    pub start: Option<Start>,
+    pub at: Time,
+    /// 128 and the signal's number, if a signal ended it.
+    pub exit_code: Option<i32>,
+    /// A runner says `Cancelled` for whatever it stopped on an order; the core knows why it gave that.
+    pub cause: Option<Cause>,
+    pub message: Option<String>,
+}
+
+impl Ending {
+    /// The end of an attempt for which there is no exit to report.
+    pub fn without_exit(cause: Cause, message: Option<String>, at: Time) -> Self {
+        Self { start: None, at, exit_code: None, cause: Some(cause), message }
+    }
+
+    pub fn state(&self) -> State {
+        match (self.cause, self.exit_code) {
+            (None, Some(0)) => State::Succeeded,
+            (Some(Cause::Cancelled), _) => State::Cancelled,
+            _ => State::Failed,
+        }
+    }
+}
+
+impl Attempt {
+    pub fn start(&self) -> Option<Start> {
+        match &self.phase {
+            Phase::Admitted => None,
+            Phase::Running(start) => Some(*start),
+            Phase::Ended { ending, .. } => ending.start,
+        }
+    }
+
+    pub fn ending(&self) -> Option<&Ending> {
+        match &self.phase {
+            Phase::Admitted | Phase::Running(_) => None,
+            Phase::Ended { ending, .. } => Some(ending),
+        }
+    }
+
+    pub fn state(&self) -> State {
+        self.ending().map_or(State::Running, Ending::state)
+    }
+}

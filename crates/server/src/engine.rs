@@ -1,0 +1,220 @@
+//! The one loop. It drains its inbox, lets the core decide, and commits the whole batch in one
+//! transaction; only then does it reply and tell the runner. The next batch gathers meanwhile.
+//!
+//! It never undoes in memory: after a failed commit it loads the store again.
+
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use neap_core::{Core, Effects};
+use neap_local::Runner;
+use neap_model::{Changes, Order, Report};
+use neap_spec::Time;
+use neap_store::Store;
+use tokio::sync::{mpsc, oneshot};
+use tokio_util::sync::CancellationToken;
+
+use crate::failure::{Failure, Result};
+use crate::hub::Hub;
+
+/// Requests in one commit, and in the inbox.
+const BATCH: usize = 512;
+const AFTER_A_FAILURE: Duration = Duration::from_millis(250);
+/// Timers are dates, and sleeping stops while a laptop does, so a long sleep is taken in parts.
+const LONGEST_SLEEP: Duration = Duration::from_secs(30);
+const DEADLINE: Duration = Duration::from_secs(60);
+
+/// What a request works with during its turn in the loop.
+pub(crate) struct Turn<'a> {
+    pub core: &'a mut Core,
+    /// For reading. It lacks what `core.uncommitted()` holds.
+    pub store: &'a mut Store,
+    pub now: Time,
+}
+
+type Request = Box<dyn FnOnce(&mut Turn) -> Reply + Send>;
+type Reply = Box<dyn FnOnce(std::result::Result<(&Core, &Changes), &Failure>) + Send>;
+
+pub(crate) struct Engine {
+    inbox: mpsc::Sender<Request>,
+    stop: CancellationToken,
+}
+
+impl Engine {
+    /// The loop and the runner share a thread, so that nothing is handed between threads from an exit to the next start.
+    pub fn start(
+        mut store: Store,
+        runner: neap_local::Config,
+        hub: Arc<Hub>,
+    ) -> anyhow::Result<(Self, JoinHandle<()>)> {
+        let (inbox, requests) = mpsc::channel(BATCH);
+        let (orders, runners_orders) = mpsc::unbounded_channel();
+        let (runners_reports, reports) = mpsc::unbounded_channel();
+        let runner = Runner::new(runner, runners_reports)?;
+        let stop = CancellationToken::new();
+        let engine = Loop {
+            core: Core::restore(store.load()?),
+            store,
+            hub,
+            requests,
+            reports,
+            orders,
+            is_failing: false,
+        };
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let stopped = stop.clone();
+        let thread = std::thread::Builder::new().name("loop".into()).spawn(move || {
+            let runner = runtime.spawn(runner.run(runners_orders));
+            runtime.block_on(async {
+                _ = tokio::spawn(stopped.run_until_cancelled_owned(engine.run())).await;
+                _ = tokio::time::timeout(Duration::from_secs(1), runner).await;
+            });
+            runtime.shutdown_background();
+        })?;
+        Ok((Self { inbox, stop }, thread))
+    }
+
+    pub fn stop(&self) {
+        self.stop.cancel();
+    }
+
+    /// Gives `decide` a turn in the loop, and its result once everything that it may have seen is on disk.
+    pub async fn call<T: Send + 'static>(
+        &self,
+        decide: impl FnOnce(&mut Turn) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.call_then(decide, |value, _, _| value).await
+    }
+
+    /// As `call`, and `describe` then sees what came of the whole batch.
+    pub async fn call_then<T: Send + 'static, U: Send + 'static>(
+        &self,
+        decide: impl FnOnce(&mut Turn) -> Result<T> + Send + 'static,
+        describe: impl FnOnce(T, &Core, &Changes) -> U + Send + 'static,
+    ) -> Result<U> {
+        let (answer, answered) = oneshot::channel();
+        let request: Request = Box::new(move |turn| {
+            // Whoever has given up must not find it done later.
+            let decided = if answer.is_closed() { Err(Failure::unavailable("")) } else { decide(turn) };
+            Box::new(move |committed| {
+                let committed = committed.map_err(Failure::clone);
+                _ = answer.send(committed.and_then(|(core, changes)| Ok(describe(decided?, core, changes))));
+            })
+        });
+        let exchange = async {
+            self.inbox.send(request).await.ok()?;
+            answered.await.ok()
+        };
+        match tokio::time::timeout(DEADLINE, exchange).await {
+            Ok(answer) => answer.unwrap_or_else(|| Err(Failure::unavailable("the server is stopping"))),
+            Err(_) => Err(Failure::unavailable("the server is not ready; its log says why")),
+        }
+    }
+}
+
+struct Loop {
+    core: Core,
+    store: Store,
+    hub: Arc<Hub>,
+    requests: mpsc::Receiver<Request>,
+    reports: mpsc::UnboundedReceiver<Report>,
+    orders: mpsc::UnboundedSender<Order>,
+    is_failing: bool,
+}
+
+impl Loop {
+    async fn run(mut self) {
+        let mut batch = Vec::new();
+        loop {
+            let has_more = match self.turn(std::mem::take(&mut batch)) {
+                Ok(has_more) => has_more,
+                Err(_) => {
+                    self.reload().await;
+                    continue;
+                }
+            };
+            let is_ready = self.core.knows_nodes();
+            let timer = self
+                .core
+                .next_timer()
+                .filter(|_| is_ready)
+                .map(|at| at.since(Time::now()).min(LONGEST_SLEEP));
+            tokio::select! {
+                biased;
+                Some(report) = self.reports.recv() => self.take(report),
+                _ = self.requests.recv_many(&mut batch, BATCH), if is_ready => {}
+                () = tokio::task::yield_now(), if has_more => {}
+                () = async { tokio::time::sleep(timer.unwrap_or_default()).await }, if timer.is_some() => {}
+            }
+            if !batch.is_empty() {
+                // However busy the clients are, the runner gets to pass on orders and to hear of exits.
+                tokio::task::yield_now().await;
+            }
+            while let Ok(report) = self.reports.try_recv() {
+                self.take(report);
+            }
+            while self.core.knows_nodes()
+                && batch.len() < BATCH
+                && let Ok(request) = self.requests.try_recv()
+            {
+                batch.push(request);
+            }
+        }
+    }
+
+    fn take(&mut self, report: Report) {
+        match report {
+            Report::Wrote(attempt) => self.hub.wrote(attempt),
+            Report::Preparing(attempt, progress) => self.hub.preparing(attempt, progress),
+            Report::Node(_) | Report::Started(..) | Report::Ended(..) => {
+                self.core.report(report, Time::now())
+            }
+        }
+    }
+
+    /// Returns whether the core has more to start.
+    fn turn(&mut self, batch: Vec<Request>) -> Result<bool> {
+        let mut turn = Turn { core: &mut self.core, store: &mut self.store, now: Time::now() };
+        let replies: Vec<_> = batch.into_iter().map(|request| request(&mut turn)).collect();
+        let has_more = self.core.knows_nodes() && self.core.settle(Time::now());
+        let Effects { changes, orders } = self.core.take_effects();
+        if let Err(failure) = self.commit(&changes) {
+            replies.into_iter().for_each(|reply| reply(Err(&failure)));
+            return Err(failure);
+        }
+        orders.into_iter().for_each(|order| _ = self.orders.send(order));
+        self.hub.publish(&changes);
+        replies.into_iter().for_each(|reply| reply(Ok((&self.core, &changes))));
+        Ok(has_more)
+    }
+
+    fn commit(&mut self, changes: &Changes) -> Result<()> {
+        if changes.is_empty() {
+            return Ok(());
+        }
+        let committed = self.store.commit(changes);
+        match (&committed, std::mem::replace(&mut self.is_failing, committed.is_err())) {
+            (Err(error), false) => {
+                tracing::error!("cannot commit, so nothing new starts until that is mended: {error}")
+            }
+            (Ok(()), true) => {
+                tracing::info!("commits work again");
+                // A commit that reported an error may have been stored, and was announced to nobody.
+                self.hub.reset();
+            }
+            _ => {}
+        }
+        Ok(committed?)
+    }
+
+    async fn reload(&mut self) {
+        loop {
+            tokio::time::sleep(AFTER_A_FAILURE).await;
+            match self.store.load() {
+                Ok(snapshot) => return self.core = Core::restore(snapshot),
+                Err(error) => tracing::error!("cannot load the database: {error}"),
+            }
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Every way that a request is refused, as a status and a JSON body.
+
+use axum::Json;
+use axum::extract::rejection::{BytesRejection, PathRejection, QueryRejection};
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use neap_core::Refusal;
+use neap_spec::{Problem, RunId};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Failure {
+    pub status: StatusCode,
+    pub body: neap_api::Failure,
+}
+
+pub(crate) type Result<T> = std::result::Result<T, Failure>;
+
+impl Failure {
+    pub fn new(status: StatusCode, error: impl ToString) -> Self {
+        Self { status, body: neap_api::Failure { error: error.to_string(), problems: Vec::new() } }
+    }
+
+    pub fn bad_request(error: impl ToString) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, error)
+    }
+
+    pub fn not_found(error: impl ToString) -> Self {
+        Self::new(StatusCode::NOT_FOUND, error)
+    }
+
+    pub fn no_run(id: RunId) -> Self {
+        Self::not_found(format!("there is no run {id}; see `neap get runs`"))
+    }
+
+    pub fn unavailable(error: impl ToString) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, error)
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        (self.status, Json(self.body)).into_response()
+    }
+}
+
+impl From<Refusal> for Failure {
+    fn from(refusal: Refusal) -> Self {
+        let error = refusal.to_string();
+        let (status, problems) = match refusal {
+            Refusal::Invalid(problems) => (StatusCode::UNPROCESSABLE_ENTITY, problems),
+            Refusal::NotFound(_) => (StatusCode::NOT_FOUND, Vec::new()),
+            Refusal::Conflict(_) => (StatusCode::CONFLICT, Vec::new()),
+        };
+        Self { status, body: neap_api::Failure { error, problems } }
+    }
+}
+
+impl From<Vec<Problem>> for Failure {
+    fn from(problems: Vec<Problem>) -> Self {
+        Refusal::Invalid(problems).into()
+    }
+}
+
+impl From<neap_store::Error> for Failure {
+    fn from(error: neap_store::Error) -> Self {
+        Self::unavailable(format!("the server cannot use its database: {error}"))
+    }
+}
+
+impl From<std::io::Error> for Failure {
+    fn from(error: std::io::Error) -> Self {
+        Self::unavailable(format!("the server cannot use its files: {error}"))
+    }
+}
+
+impl From<tokio::task::JoinError> for Failure {
+    fn from(error: tokio::task::JoinError) -> Self {
+        Self::unavailable(error)
+    }
+}
+
+macro_rules! from_rejections {
+    ($($rejection:ty),*) => {$(
+        impl From<$rejection> for Failure {
+            fn from(rejection: $rejection) -> Self {
+                Self::new(rejection.status(), rejection.body_text())
+            }
+        }
+    )*};
+}
+from_rejections!(BytesRejection, PathRejection, QueryRejection);

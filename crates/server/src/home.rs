@@ -1,0 +1,149 @@
+//! The directory that holds one server's state. Only its owner can enter it.
+
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io::{self, Write};
+use std::net::SocketAddr;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{env, fmt};
+
+use anyhow::{Context, Result, ensure};
+use neap_local::{Places, SocketPath};
+use neap_model::AttemptId;
+use neap_spec::{Resources, RunId};
+use serde::{Deserialize, Serialize};
+
+use crate::AlreadyRunning;
+
+#[derive(Clone, Debug)]
+pub struct Home(PathBuf);
+
+/// What the home's latest server says of itself.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Address {
+    /// Absent once it has stopped in good order.
+    pub pid: Option<u32>,
+    pub listen: SocketAddr,
+    pub size: Resources,
+}
+
+impl Home {
+    /// `NEAP_HOME`, or `neap` in the XDG data directory.
+    pub fn locate() -> Result<Self> {
+        let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        let data = || variable("XDG_DATA_HOME").or_else(|| Some(env::home_dir()?.join(".local/share")));
+        let path = variable("NEAP_HOME").or_else(|| Some(data()?.join("neap"))).context("set NEAP_HOME")?;
+        let path = std::path::absolute(path)?;
+        ensure!(
+            path.to_str().is_some(),
+            "the home's path, {}, is not UTF-8; set NEAP_HOME to another",
+            path.display()
+        );
+        Ok(Self(path))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn settings(&self) -> PathBuf {
+        self.0.join("config.yaml")
+    }
+
+    /// Of a server that was started in the background.
+    pub fn log(&self) -> PathBuf {
+        self.0.join("server.log")
+    }
+
+    /// Where an attempt worked.
+    pub fn task_directory(&self, run: RunId, serial: u32) -> PathBuf {
+        Places { home: self.0.clone() }.work(AttemptId { run, serial })
+    }
+
+    pub fn socket(&self) -> io::Result<SocketPath> {
+        SocketPath::new(&self.0, "socket")
+    }
+
+    pub fn token(&self) -> io::Result<String> {
+        fs::read_to_string(self.0.join("token")).map(|token| token.trim().into())
+    }
+
+    pub fn address(&self) -> Option<Address> {
+        serde_json::from_slice(&fs::read(self.0.join("server.json")).ok()?).ok()
+    }
+
+    /// Creates it if need be, and makes it private.
+    pub fn prepare(&self) -> Result<()> {
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&self.0)
+            .with_context(|| format!("cannot create {self}"))?;
+        let found = fs::metadata(&self.0)?;
+        let is_shared = found.mode() & 0o1000 != 0 || found.uid() != rustix::process::geteuid().as_raw();
+        ensure!(!is_shared, "{self} is shared or another user's; set NEAP_HOME to a directory of your own");
+        Ok(fs::set_permissions(&self.0, Permissions::from_mode(0o700))?)
+    }
+
+    /// A file of the home that only its owner can read.
+    pub fn open(&self, name: impl AsRef<Path>) -> io::Result<File> {
+        File::options().append(true).create(true).mode(0o600).open(self.0.join(name))
+    }
+
+    /// Makes this process the home's one server, for as long as it holds the file.
+    pub(crate) fn claim(&self) -> Result<File> {
+        self.prepare()?;
+        let lock = self.open("server.lock").with_context(|| format!("cannot write to {self}"))?;
+        // A server that was just killed, or is stopping, holds the lock for a moment after it stops answering.
+        for _ in 0..1000 {
+            if lock.try_lock().is_ok() {
+                return Ok(lock);
+            }
+            if std::os::unix::net::UnixStream::connect(self.socket()?).is_ok() {
+                std::thread::sleep(Duration::from_millis(100));
+                return lock.try_lock().map(|()| lock).map_err(|_| AlreadyRunning(self.address()).into());
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        Err(AlreadyRunning(self.address()).into())
+    }
+
+    pub(crate) fn database(&self) -> io::Result<PathBuf> {
+        // SQLite gives its other files the mode of this one.
+        self.open("neap.db").map(|_| self.0.join("neap.db"))
+    }
+
+    /// The owner's token, made at the first start.
+    pub(crate) fn create_token(&self) -> Result<String> {
+        if let Some(token) = self.token().ok().filter(|token| !token.is_empty()) {
+            return Ok(token);
+        }
+        let mut random = [0; 32];
+        getrandom::fill(&mut random).map_err(|error| anyhow::anyhow!(error))?;
+        let token = format!("neap_{}", hex::encode(random));
+        self.replace("token", token.as_bytes()).context("cannot store the token")?;
+        Ok(token)
+    }
+
+    pub(crate) fn publish(&self, address: &Address) {
+        let json = serde_json::to_vec(address).map_err(io::Error::from);
+        if let Err(error) = json.and_then(|json| self.replace("server.json", &json)) {
+            tracing::warn!("cannot note the server's address in {self}: {error}");
+        }
+    }
+
+    fn replace(&self, name: &str, content: &[u8]) -> io::Result<()> {
+        let mut file = tempfile::NamedTempFile::new_in(&self.0)?;
+        file.write_all(content)?;
+        file.as_file().sync_all()?;
+        file.persist(self.0.join(name))?;
+        File::open(&self.0)?.sync_all()
+    }
+}
+
+impl fmt::Display for Home {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.0.display().fmt(f)
+    }
+}

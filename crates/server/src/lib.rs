@@ -1,0 +1,169 @@
+//! The server: one loop that owns the live state, and the routes around it.
+
+mod engine;
+mod failure;
+mod home;
+mod hub;
+mod readers;
+mod routes;
+mod views;
+mod watch;
+
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use axum::serve::ListenerExt;
+use neap_api::Info;
+use neap_blobs::Blobs;
+use neap_local::Places;
+use neap_logs::Rotation;
+use neap_spec::{Resources, Settings};
+use neap_store::{Location, Store};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+pub use home::{Address, Home};
+
+use crate::engine::Engine;
+use crate::hub::Hub;
+use crate::readers::Readers;
+
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// For requests under way when the server is told to stop.
+const DRAIN: Duration = Duration::from_secs(2);
+
+#[derive(Debug)]
+pub struct AlreadyRunning(pub Option<Address>);
+
+/// What every route can reach.
+struct App {
+    info: Info,
+    token: routes::Token,
+    engine: Engine,
+    readers: Readers,
+    hub: Arc<Hub>,
+    blobs: Blobs,
+    places: Places,
+    stopping: CancellationToken,
+}
+
+/// The size that this machine is scheduled as.
+pub fn node_size(settings: &Settings) -> Resources {
+    let machine = neap_local::machine_size();
+    Resources { cpu: settings.cpu.unwrap_or(machine.cpu), memory: settings.memory.unwrap_or(machine.memory) }
+}
+
+/// Runs until it is told to stop. `on_ready` is called once requests can be sent.
+pub fn serve(home: &Home, settings: &Settings, on_ready: impl FnOnce(&Info)) -> Result<()> {
+    let _lock = home.claim()?;
+    let (size, rotation) = (node_size(settings), rotation(settings)?);
+    ensure!(size.cpu.0 > 0 && size.memory.0 > 0, "`cpu` and `memory` must be more than zero");
+    // First of all, so that a home of a newer format is left as it is.
+    let location = Location::Sqlite(home.database()?);
+    let store = Store::open(&location).with_context(|| format!("cannot open the database in {home}"))?;
+
+    let token = routes::Token::new(&home.create_token()?);
+    let tcp = listen(settings, home)?;
+    let address = Address { pid: Some(std::process::id()), listen: tcp.local_addr()?, size };
+    let places = Places { home: home.path().into() };
+    let blobs = Blobs::open(&home.path().join("blobs")).context("cannot open the uploads")?;
+    let node = "local".parse()?;
+    let hub = Arc::new(Hub::default());
+    let runner = neap_local::Config { places: places.clone(), blobs: blobs.clone(), node, size, rotation };
+    let (engine, engine_thread) = Engine::start(store, runner, hub.clone())?;
+    let info = Info {
+        url: format!("http://{}", address.listen),
+        pid: std::process::id(),
+        version: VERSION.into(),
+        home: home.to_string(),
+        format: neap_store::FORMAT,
+    };
+    let readers = Readers::new(location);
+    let app = Arc::new(App {
+        info,
+        token,
+        engine,
+        readers,
+        hub,
+        blobs,
+        places,
+        stopping: CancellationToken::new(),
+    });
+
+    let workers = std::thread::available_parallelism().map_or(2, usize::from).clamp(2, 8);
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?;
+    let served = runtime.block_on(answer(&app, tcp, home, || {
+        home.publish(&address);
+        on_ready(&app.info);
+    }));
+    runtime.shutdown_timeout(DRAIN);
+    app.engine.stop();
+    _ = engine_thread.join();
+    home.publish(&Address { pid: None, ..address });
+    served
+}
+
+async fn answer(app: &Arc<App>, tcp: TcpListener, home: &Home, on_ready: impl FnOnce()) -> Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let socket = home.socket()?;
+    _ = std::fs::remove_file(&socket);
+    let unix = tokio::net::UnixListener::bind(&socket).context("cannot listen in the home")?;
+    tcp.set_nonblocking(true)?;
+    let tcp = tokio::net::TcpListener::from_std(tcp)?.tap_io(|stream| _ = stream.set_nodelay(true));
+    on_ready();
+
+    let router = routes::router(app.clone());
+    let stopping = || app.stopping.clone().cancelled_owned();
+    let over_tcp = axum::serve(tcp, router.clone()).with_graceful_shutdown(stopping()).into_future();
+    let over_unix = axum::serve(unix, router).with_graceful_shutdown(stopping()).into_future();
+    let deadline = async {
+        tokio::select! {
+            _ = terminate.recv() => app.stopping.cancel(),
+            _ = interrupt.recv() => app.stopping.cancel(),
+            () = app.stopping.cancelled() => {}
+        }
+        tokio::time::sleep(DRAIN).await;
+    };
+    let servers = futures_util::future::join(tokio::spawn(over_tcp), tokio::spawn(over_unix));
+    tokio::select! {
+        _ = servers => {}
+        () = deadline => {}
+    }
+    Ok(())
+}
+
+/// Where it is told to, or else on the port that this home had last, if that is still free.
+fn listen(settings: &Settings, home: &Home) -> Result<TcpListener> {
+    if let Some(address) = settings.listen {
+        if !address.ip().is_loopback() && !settings.allow_plaintext {
+            bail!(
+                "on {address}, tokens would cross the network in the clear; pass --allow-plaintext if a proxy adds TLS"
+            );
+        }
+        return TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"));
+    }
+    let ports = [home.address().map_or(0, |address| address.listen.port()), 0];
+    Ok(TcpListener::bind(&ports.map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)))[..])?)
+}
+
+fn rotation(settings: &Settings) -> Result<Rotation> {
+    let usual = Rotation::default();
+    let file_bytes = settings.log_file_size.map_or(usual.file_bytes, |size| size.0);
+    ensure!((1 << 10..=1 << 30).contains(&file_bytes), "`log_file_size` must be from 1Ki to 1Gi");
+    Ok(Rotation { file_bytes, files: settings.log_files.unwrap_or(usual.files) })
+}
+
+impl std::fmt::Display for AlreadyRunning {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("this home's server is already running")?;
+        self.0
+            .iter()
+            .filter_map(|address| address.pid)
+            .try_for_each(|pid| write!(f, ", as process {pid}"))?;
+        f.write_str("; stop it with `neap server stop`")
+    }
+}
+
+impl std::error::Error for AlreadyRunning {}

@@ -1,0 +1,191 @@
+//! Applying, listing and deleting queues, jobs and workflows.
+
+use std::ops::Bound::{Excluded, Unbounded};
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::Uri;
+use axum::response::Response;
+use neap_api::{self as api, Action, ApplyRequest};
+use neap_core::Core;
+use neap_model::Definition;
+use neap_spec::{FullPath, Manifest, Queue, QueuePath, limits};
+use serde::Deserialize;
+use utoipa::IntoParams;
+
+use super::Shared;
+use super::extract::{Body, Path, Query};
+use super::pages::{page, page_size};
+use crate::engine::Turn;
+use crate::failure::{Failure, Result};
+use crate::{App, views};
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct PageQuery {
+    /// Only those whose path comes after this one.
+    after: Option<String>,
+    /// From 1 to 1,000; 100 by default.
+    limit: Option<usize>,
+}
+
+pub fn deleted(kind: &str, name: impl ToString) -> api::Applied {
+    api::Applied { kind: kind.into(), name: name.to_string(), action: Action::Deleted, changes: Vec::new() }
+}
+
+/// Create or update queues, jobs and workflows, all or nothing
+#[utoipa::path(post, path = "/api/v1/apply", tag = "definitions", request_body = ApplyRequest, responses(
+    (status = 200, description = "What changed, or would", body = Vec<api::Applied>),
+    (status = "default", description = "A refusal", body = api::Failure),
+))]
+pub(crate) async fn apply(State(app): Shared, body: Body) -> Result<Json<Vec<api::Applied>>> {
+    let (documents, dry_run) = body.read(|request: ApplyRequest| {
+        let (mut documents, mut problems) = (Vec::new(), Vec::new());
+        for (number, document) in request.documents.into_iter().enumerate() {
+            match Manifest::from_json(&document.manifest) {
+                Ok(manifest) => documents.push((manifest, app.uploaded(document.files)?)),
+                Err(found) => problems.extend(found.into_iter().map(|problem| problem.in_document(number))),
+            }
+            problems.truncate(limits::PROBLEMS);
+        }
+        if problems.is_empty() { Ok((documents, request.dry_run)) } else { Err(problems.into()) }
+    })?;
+    let applied = app.engine.call(move |turn| Ok(turn.core.apply(documents, dry_run, turn.now)?)).await?;
+    Ok(Json(applied.iter().map(views::applied).collect()))
+}
+
+fn queue_view(core: &Core, queue: &Queue) -> api::Queue {
+    let (used, waiting) = core.usage(&queue.name);
+    api::Queue { name: queue.name.clone(), max: queue.max, weight: queue.weight, used, waiting }
+}
+
+/// List queues, each before those beneath it
+#[utoipa::path(get, path = "/api/v1/queues", tag = "queues", operation_id = "list_queues", params(PageQuery), responses(
+    (status = 200, description = "A page; the `Link` header leads to the next", body = Vec<api::Queue>),
+    (status = "default", description = "A refusal", body = api::Failure),
+))]
+pub(crate) async fn queues(State(app): Shared, uri: Uri, Query(query): Query<PageQuery>) -> Result<Response> {
+    let size = page_size(query.limit)?;
+    let after: Option<QueuePath> =
+        query.after.map(|after| after.parse()).transpose().map_err(Failure::bad_request)?;
+    let list = move |turn: &mut Turn| {
+        let queues = turn.core.catalog().queues.range((after.map_or(Unbounded, Excluded), Unbounded));
+        Ok(queues.take(size + 1).map(|(_, queue)| queue_view(turn.core, queue)).collect::<Vec<_>>())
+    };
+    let mut queues = app.engine.call(list).await?;
+    let next = queues.get(size).map(|_| ("after", queues[size - 1].name.to_string()));
+    queues.truncate(size);
+    Ok(page(queues, &uri, next))
+}
+
+/// Get a queue
+#[utoipa::path(get, path = "/api/v1/queues/{*path}", tag = "queues", operation_id = "get_queue", params(("path" = QueuePath, Path)), responses(
+    (status = 200, description = "The queue", body = api::Queue),
+    (status = "default", description = "A refusal", body = api::Failure),
+))]
+pub(crate) async fn queue(State(app): Shared, Path(path): Path<QueuePath>) -> Result<Json<api::Queue>> {
+    app.engine.call(move |turn| Ok(queue_view(turn.core, turn.core.catalog().queue(&path)?))).await.map(Json)
+}
+
+/// Delete a queue that holds nothing
+#[utoipa::path(delete, path = "/api/v1/queues/{*path}", tag = "queues", params(("path" = QueuePath, Path)), responses(
+    (status = 200, description = "It is gone", body = api::Applied),
+    (status = "default", description = "A refusal", body = api::Failure),
+))]
+pub(crate) async fn delete_queue(
+    State(app): Shared,
+    Path(path): Path<QueuePath>,
+) -> Result<Json<api::Applied>> {
+    app.engine
+        .call(move |turn| Ok(turn.core.delete_queue(&path).map(|()| deleted("queue", path))?))
+        .await
+        .map(Json)
+}
+
+fn find(core: &Core, kind: &str, name: &str) -> Result<Arc<Definition>> {
+    let definition = core.catalog().find(name)?;
+    match definition.manifest.kind() {
+        found if found == kind => Ok(definition.clone()),
+        found => Err(Failure::not_found(format!("`{name}` is a {found}, not a {kind}"))),
+    }
+}
+
+impl App {
+    async fn definitions(&self, kind: &'static str, uri: &Uri, query: PageQuery) -> Result<Response> {
+        let size = page_size(query.limit)?;
+        let after: Option<FullPath> =
+            query.after.map(|after| after.parse()).transpose().map_err(Failure::bad_request)?;
+        let list = move |turn: &mut Turn| {
+            let all = turn.core.catalog().definitions.range((after.map_or(Unbounded, Excluded), Unbounded));
+            let of_kind = all.filter(|(_, definition)| definition.manifest.kind() == kind).take(size + 1);
+            Ok(of_kind.map(|(path, definition)| (path.clone(), definition.clone())).collect::<Vec<_>>())
+        };
+        let found = self.engine.call(list).await?;
+        let next = found.get(size).map(|_| ("after", found[size - 1].0.to_string()));
+        Ok(page(
+            found.iter().take(size).filter_map(|(_, definition)| views::definition(definition)).collect(),
+            uri,
+            next,
+        ))
+    }
+
+    async fn definition(&self, kind: &'static str, name: String) -> Result<Json<Option<api::Definition>>> {
+        let definition = self.engine.call(move |turn| find(turn.core, kind, &name)).await?;
+        Ok(Json(views::definition(&definition)))
+    }
+
+    async fn delete_definition(
+        &self,
+        kind: &'static str,
+        name: String,
+    ) -> Result<Json<Option<api::Applied>>> {
+        let delete = move |turn: &mut Turn| {
+            let path = find(turn.core, kind, &name)?.manifest.path();
+            Ok(path.inspect(|path| turn.core.delete_definition(path)).map(|path| deleted(kind, path)))
+        };
+        self.engine.call(delete).await.map(Json)
+    }
+}
+
+/// Jobs and workflows have the same three routes.
+macro_rules! definition_routes {
+    ($kind:literal, $all:literal, $one:literal, $list:ident, $get:ident, $delete:ident) => {
+        /// List those that have been applied
+        #[utoipa::path(get, path = $all, tag = "definitions", params(PageQuery), responses(
+            (status = 200, description = "A page; the `Link` header leads to the next", body = Vec<api::Definition>),
+            (status = "default", description = "A refusal", body = api::Failure),
+        ))]
+        pub(crate) async fn $list(State(app): Shared, uri: Uri, Query(query): Query<PageQuery>) -> Result<Response> {
+            app.definitions($kind, &uri, query).await
+        }
+
+        /// Get one that has been applied
+        #[utoipa::path(get, path = $one, tag = "definitions", params(("path" = FullPath, Path)), responses(
+            (status = 200, description = "Its latest version", body = api::Definition),
+            (status = "default", description = "A refusal", body = api::Failure),
+        ))]
+        pub(crate) async fn $get(State(app): Shared, Path(path): Path<String>) -> Result<Json<Option<api::Definition>>> {
+            app.definition($kind, path).await
+        }
+
+        /// Delete one; its runs go on
+        #[utoipa::path(delete, path = $one, tag = "definitions", params(("path" = FullPath, Path)), responses(
+            (status = 200, description = "It is gone", body = api::Applied),
+            (status = "default", description = "A refusal", body = api::Failure),
+        ))]
+        pub(crate) async fn $delete(State(app): Shared, Path(path): Path<String>) -> Result<Json<Option<api::Applied>>> {
+            app.delete_definition($kind, path).await
+        }
+    };
+}
+definition_routes!("job", "/api/v1/jobs", "/api/v1/jobs/{*path}", jobs, job, delete_job);
+definition_routes!(
+    "workflow",
+    "/api/v1/workflows",
+    "/api/v1/workflows/{*path}",
+    workflows,
+    workflow,
+    delete_workflow
+);

@@ -1,0 +1,180 @@
+//! From stored records to what the API shows. Pure.
+
+use neap_api::{self as api, Action, Event};
+use neap_model::{Attempt, Changes, Definition, Phase, Plan, Run, RunHistory};
+use neap_spec::{Cause, Manifest, RunId, State};
+use serde_json::Value;
+
+pub(crate) fn summary(run: &Run) -> api::Run {
+    api::Run {
+        id: run.id,
+        name: run.name.clone(),
+        queue: run.queue.clone(),
+        state: run.state,
+        waiting: None,
+        cause: run.stop.filter(|_| run.state != State::Succeeded),
+        created_at: run.created_at,
+        started_at: run.started_at,
+        ended_at: run.ended_at,
+        params: Default::default(),
+        steps: Vec::new(),
+    }
+}
+
+pub(crate) fn run(history: &RunHistory) -> api::Run {
+    let steps =
+        history.plan.workflow.steps.iter().zip(&history.steps).map(|((name, step), state)| api::Step {
+            name: name.clone(),
+            state: *state,
+            after: step.after.clone(),
+            count: step.task.count(),
+            attempts: Vec::new(),
+        });
+    let mut steps: Vec<_> = steps.collect();
+    history.attempts.iter().for_each(|record| steps[record.step].attempts.push(attempt(record)));
+    api::Run { params: history.plan.params.clone(), steps, ..summary(&history.run) }
+}
+
+pub(crate) fn attempt(attempt: &Attempt) -> api::Attempt {
+    let ending = attempt.ending();
+    api::Attempt {
+        serial: attempt.id.serial,
+        step: attempt.step_name.clone(),
+        index: attempt.index,
+        attempt: attempt.number,
+        state: attempt.state(),
+        exit_code: ending.and_then(|ending| ending.exit_code),
+        cause: ending.and_then(|ending| ending.cause),
+        message: ending.and_then(|ending| ending.message.clone()),
+        node: attempt.node.clone(),
+        pid: attempt.start().map(|start| start.pid),
+        started_at: attempt.start().map_or(attempt.admitted_at, |start| start.at),
+        ended_at: ending.map(|ending| ending.at),
+        retry_at: if let Phase::Ended { retry_at, .. } = attempt.phase { retry_at } else { None },
+    }
+}
+
+pub(crate) fn preview(plan: &Plan) -> api::Preview {
+    let steps = plan.workflow.steps.iter().map(|(name, step)| api::PreviewStep {
+        name: name.clone(),
+        after: step.after.clone(),
+        count: step.task.count(),
+        resources: neap_core::task_size(&step.task, plan),
+    });
+    let (name, queue) = (plan.workflow.name.clone(), plan.workflow.queue.clone());
+    api::Preview { name, queue, params: plan.params.clone(), steps: steps.collect() }
+}
+
+/// The steps that failed, each by its first failed task, and those that were skipped.
+pub(crate) fn failures(run: &api::Run) -> Vec<api::Reason> {
+    let reason = |step: &api::Step| {
+        let mut failed = step
+            .attempts
+            .iter()
+            .filter(|attempt| attempt.state == State::Failed && attempt.retry_at.is_none());
+        let (state, tasks, reason, hint) = match failed.next() {
+            Some(first) => {
+                let which = if step.count > 1 { format!("index {}: ", first.index) } else { String::new() };
+                let tries =
+                    if first.attempt > 1 { format!(", at attempt {}", first.attempt) } else { String::new() };
+                let hint = match first.cause {
+                    Some(Cause::Oom) => Some("raise `memory`".into()),
+                    Some(Cause::Timeout) => Some("raise `timeout`".into()),
+                    Some(Cause::Start | Cause::Lost | Cause::Disk) => None,
+                    _ => Some(format!("read its output with `neap logs {} {}`", run.id, step.name)),
+                };
+                (State::Failed, 1 + failed.count() as u32, format!("{which}{}{tries}", first.verdict()), hint)
+            }
+            None if step.state == State::Skipped => {
+                (step.state, step.count, "a step before it failed".into(), None)
+            }
+            None => return None,
+        };
+        Some(api::Reason { step: step.name.clone(), state, tasks, reason, hint })
+    };
+    run.steps.iter().filter_map(reason).collect()
+}
+
+pub(crate) fn definition(definition: &Definition) -> Option<api::Definition> {
+    let path = definition.manifest.path()?;
+    let (version, applied_at, manifest) =
+        (definition.version, definition.applied_at, definition.manifest.clone());
+    Some(api::Definition { name: path.name, queue: path.queue, version, applied_at, manifest })
+}
+
+pub(crate) fn applied(applied: &neap_core::Applied) -> api::Applied {
+    let json = |manifest: &Manifest| serde_json::to_value(manifest).unwrap_or_default();
+    let mut changes = Vec::new();
+    applied
+        .before
+        .iter()
+        .for_each(|before| differences("", &json(before), &json(&applied.after), &mut changes));
+    changes.extend(applied.files_differ.then(|| "the uploaded files differ".into()));
+    let action = match &applied.before {
+        None => Action::Created,
+        Some(_) if changes.is_empty() => Action::Unchanged,
+        Some(_) => Action::Updated,
+    };
+    api::Applied { kind: applied.after.kind().into(), name: applied.after.full_name(), action, changes }
+}
+
+fn differences(field: &str, before: &Value, after: &Value, found: &mut Vec<String>) {
+    match (before, after) {
+        (Value::Object(old), Value::Object(new)) => {
+            for key in old.keys().chain(new.keys().filter(|key| !old.contains_key(*key))) {
+                differences(
+                    format!("{field}.{key}").trim_start_matches('.'),
+                    &before[key],
+                    &after[key],
+                    found,
+                );
+            }
+        }
+        _ if before == after => {}
+        _ => {
+            let shown = |value: &Value| if value.is_null() { "none".into() } else { value.to_string() };
+            found.push(format!("{field}: {} → {}", shown(before), shown(after)));
+        }
+    }
+}
+
+/// Each with the run that it is about. A run is announced before its steps, and its end after theirs.
+pub(crate) fn events(changes: &Changes) -> impl Iterator<Item = (Option<RunId>, Event)> {
+    let changed = |kind: &str, name: String, exists: bool| {
+        (
+            None,
+            Event::Changed {
+                kind: kind.into(),
+                name,
+                action: if exists { Action::Updated } else { Action::Deleted },
+            },
+        )
+    };
+    let queues =
+        changes.queues.iter().map(move |(path, queue)| changed("queue", path.to_string(), queue.is_some()));
+    let definitions = changes.definitions.iter();
+    let definitions =
+        definitions.map(move |(path, stored)| changed("definition", path.to_string(), stored.is_some()));
+    let runs = |has_ended| {
+        let runs = changes.runs.values().filter(move |run| run.state.has_ended() == has_ended);
+        runs.map(|run| (Some(run.id), Event::Run { run: summary(run).into() }))
+    };
+    let attempts = changes.attempts.iter();
+    let attempts = attempts
+        .map(|(id, record)| (Some(id.run), Event::Attempt { run: id.run, attempt: attempt(record).into() }));
+    let steps = |has_ended| {
+        let steps = changes.steps.iter().filter(move |(_, (_, state))| state.has_ended() == has_ended);
+        steps.map(|((run, _), (step, state))| {
+            (Some(*run), Event::Step { run: *run, step: step.clone(), state: *state })
+        })
+    };
+    let deleted = changes.deleted_runs.iter().map(move |run| changed("run", run.to_string(), false));
+    queues
+        .chain(definitions)
+        .chain(runs(false))
+        .chain(attempts)
+        .chain(steps(true))
+        .chain(steps(false))
+        .chain(runs(true))
+        .chain(deleted)
+}

@@ -1,0 +1,77 @@
+//! What users write: manifests, names and units, and every check that needs no server.
+//!
+//! Nothing here does I/O. Reading never stops at the first mistake: it returns what it understood
+//! together with all the problems, each tied to the field that caused it.
+
+mod files;
+mod graph;
+pub mod limits;
+mod manifest;
+mod names;
+mod problem;
+mod queue;
+mod read;
+mod resources;
+mod settings;
+mod spark;
+mod state;
+mod task;
+pub mod template;
+mod time;
+mod tree;
+mod units;
+mod workflow;
+
+pub use files::{Digest, RelativePath, Source, Upload, Uploads};
+pub use graph::Graph;
+pub use manifest::{Manifest, ManifestFile};
+pub use names::{FullPath, Name, QueuePath, RunId};
+pub use problem::{Invalid, Problem, suggest};
+pub use queue::{Limit, Queue};
+pub use resources::Resources;
+pub use settings::Settings;
+pub use spark::{Executors, LogLevel, Spark, SparkProcess, SparkVersion};
+pub use state::{Cause, Progress, State, Stream};
+pub use task::{Caller, Command, Overrides, Task};
+pub use time::{Period, Time};
+pub use units::{Cpu, Memory, Weight};
+pub use workflow::{Job, Params, Step, Workflow};
+
+/// Gives a type that has `Display` and `FromStr` its form in JSON, in OpenAPI and in manifests.
+macro_rules! written_as_text {
+    ($type:ty, $example:literal) => {
+        impl serde::Serialize for $type {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $type {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                // Numbers are welcome too: `"cpu": 2`.
+                match serde_json::Value::deserialize(deserializer)? {
+                    serde_json::Value::String(text) => text.parse(),
+                    serde_json::Value::Number(number) => number.to_string().parse(),
+                    other => Err($crate::Invalid::new(format!("expected text, found {other}"))),
+                }
+                .map_err(serde::de::Error::custom)
+            }
+        }
+
+        impl utoipa::PartialSchema for $type {
+            fn schema() -> utoipa::openapi::RefOr<utoipa::openapi::Schema> {
+                let text = utoipa::openapi::ObjectBuilder::new().schema_type(utoipa::openapi::Type::String);
+                text.examples([$example]).into()
+            }
+        }
+
+        impl utoipa::ToSchema for $type {}
+
+        impl $crate::read::Read for $type {
+            fn read(field: &$crate::read::Field) -> Option<Self> {
+                field.accept(field.text()?.parse())
+            }
+        }
+    };
+}
+pub(crate) use written_as_text;

@@ -1,0 +1,22 @@
+//! The stated limits. `docs/manifests.md` lists them; input beyond one is refused before any work is done.
+
+pub const FILE_BYTES: usize = 16 << 20;
+pub const NESTING: usize = 32;
+/// Values in one file, counting each use of an anchor in full.
+pub const VALUES: usize = 2_000_000;
+/// Text in one file, counting each use of an anchor in full.
+pub const EXPANDED_BYTES: usize = 64 << 20;
+pub const STEPS: usize = 100_000;
+/// The `count`s of all steps of a run, added up.
+pub const TASKS_IN_RUN: u32 = 1_000_000;
+pub const RETRIES: u32 = 10_000;
+pub const NAME_CHARS: usize = 128;
+pub const QUEUE_DEPTH: usize = 16;
+/// Linux refuses a single argument or variable of 128 KiB.
+pub const ARGUMENT_BYTES: usize = 127 << 10;
+/// Linux refuses about 2 MiB of arguments and environment together.
+pub const COMMAND_BYTES: usize = 1 << 20;
+pub const UPLOADED_FILES: usize = 100_000;
+pub const UPLOAD_BYTES: u64 = 16 << 30;
+/// More problems than this in one reply help nobody, and each costs a search for a near spelling.
+pub const PROBLEMS: usize = 100;

@@ -1,0 +1,180 @@
+//! Files of manifests, and the way back from a problem to its place in the text.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::read::{self, Field, Read};
+use crate::tree::{self, Node};
+use crate::{FullPath, Invalid, Job, Name, Problem, Queue, Task, Workflow, limits};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(tag = "kind")]
+pub enum Manifest {
+    Queue(Queue),
+    Job(Job),
+    Workflow(Workflow),
+}
+
+impl Manifest {
+    /// Reads one that came as JSON through the API, by the same rules as a file.
+    pub fn from_json(json: &serde_json::Value) -> Result<Self, Vec<Problem>> {
+        match read::document(&Node::from_json(json)) {
+            (Some(manifest), problems) if problems.is_empty() => Ok(manifest),
+            (_, problems) => Err(problems),
+        }
+    }
+
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Queue(_) => "queue",
+            Self::Job(_) => "job",
+            Self::Workflow(_) => "workflow",
+        }
+    }
+
+    pub fn as_queue(&self) -> Option<&Queue> {
+        if let Self::Queue(queue) = self { Some(queue) } else { None }
+    }
+
+    /// Its own path if it is a queue, and otherwise `QUEUE/NAME`.
+    pub fn full_name(&self) -> String {
+        self.path().map_or_else(
+            || self.as_queue().map(|queue| queue.name.to_string()).unwrap_or_default(),
+            |path| path.to_string(),
+        )
+    }
+
+    /// Those that define again what an earlier one of them does.
+    pub fn duplicates<'a>(manifests: impl Iterator<Item = &'a Self>) -> impl Iterator<Item = Problem> {
+        let mut seen = std::collections::HashSet::new();
+        let again = manifests
+            .enumerate()
+            .filter(move |(_, one)| !seen.insert((one.as_queue().is_some(), one.full_name())));
+        again.map(|(number, one)| {
+            let invalid = Invalid::new(format!("`{}` is defined twice", one.full_name()));
+            invalid.hint("rename one, or keep only one").at(["name"]).in_document(number)
+        })
+    }
+
+    /// The full path of a job or workflow.
+    pub fn path(&self) -> Option<FullPath> {
+        match self {
+            Self::Queue(_) => None,
+            Self::Job(Job { name, queue, .. }) | Self::Workflow(Workflow { name, queue, .. }) => {
+                Some(FullPath { queue: queue.clone(), name: name.clone() })
+            }
+        }
+    }
+
+    /// What a run of it does.
+    pub fn to_workflow(&self) -> Option<Workflow> {
+        match self {
+            Self::Queue(_) => None,
+            Self::Job(job) => Some(job.clone().into()),
+            Self::Workflow(workflow) => Some(workflow.clone()),
+        }
+    }
+
+    /// The field under which a step is written.
+    pub fn step_field(&self, step: &Name) -> Vec<String> {
+        if matches!(self, Self::Workflow(_)) { vec!["steps".into(), step.to_string()] } else { Vec::new() }
+    }
+
+    /// Its tasks, each with the field under which it is written.
+    pub fn tasks(&self) -> Vec<(Vec<String>, &Task)> {
+        match self {
+            Self::Queue(_) => Vec::new(),
+            Self::Job(job) => vec![(Vec::new(), &job.task)],
+            Self::Workflow(workflow) => {
+                workflow.steps.iter().map(|(name, step)| (self.step_field(name), &step.task)).collect()
+            }
+        }
+    }
+}
+
+impl Read for Manifest {
+    fn read(field: &Field) -> Option<Self> {
+        let mut fields = field.fields()?;
+        fields.require("kind", "Job");
+        let kind = fields.get("kind")?;
+        let text = kind.text()?;
+        if ["Service", "Pool", "Runtime", "Cluster"].iter().any(|unbuilt| unbuilt.eq_ignore_ascii_case(text))
+        {
+            let message = format!("`kind: {text}` is not supported by this version of Neap");
+            return kind.refuse(Invalid::new(message).hint("choose from: Queue, Job, Workflow"));
+        }
+        let readers: [(_, fn(_) -> _); 3] = [
+            ("Queue", |fields| Queue::read_from(fields).map(Self::Queue)),
+            ("Job", |fields| Job::read_from(fields).map(Self::Job)),
+            ("Workflow", |fields| Workflow::read_from(fields).map(Self::Workflow)),
+        ];
+        kind.choice("kind", &readers)?(fields)
+    }
+}
+
+/// A file as it was read.
+pub struct ManifestFile<T = Manifest> {
+    pub text: String,
+    /// What could be understood of each document, by its number. Act on it only if there are no problems.
+    pub manifests: Vec<(usize, T)>,
+    pub problems: Vec<Problem>,
+    documents: Vec<Rc<Node>>,
+}
+
+impl ManifestFile {
+    pub fn parse(bytes: &[u8]) -> Self {
+        let mut file = Self::read(bytes, read::document);
+        if file.documents.is_empty() && file.problems.is_empty() {
+            let empty = Invalid::new("the file holds no manifest").hint("start one with `kind: Job`");
+            file.problems.push(empty.at::<&str>([]));
+        }
+        file
+    }
+}
+
+impl<T> ManifestFile<T> {
+    pub(crate) fn read(bytes: &[u8], read: fn(&Node) -> (Option<T>, Vec<Problem>)) -> Self {
+        let mut file = Self { text: String::new(), manifests: vec![], problems: vec![], documents: vec![] };
+        if bytes.len() > limits::FILE_BYTES {
+            let message = format!("the file is larger than {} MiB", limits::FILE_BYTES >> 20);
+            file.problems
+                .push(Invalid::new(message).hint("split it, and keep data in `files`").at::<&str>([]));
+            return file;
+        }
+        let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+        file.text = text.into();
+        if is_malformed {
+            let at = file.text.find(char::REPLACEMENT_CHARACTER).unwrap_or(0);
+            let problem =
+                Invalid::new("this is not UTF-8 text").hint("save the file as UTF-8").at::<&str>([]);
+            file.problems.push(Problem { bytes: Some(at..at), ..problem });
+            return file;
+        }
+        (file.documents, file.problems) = tree::parse(&file.text);
+        for (number, node) in file.documents.iter().enumerate() {
+            if file.problems.len() >= limits::PROBLEMS {
+                break;
+            }
+            let (manifest, problems) = read(node);
+            file.manifests.extend(manifest.map(|manifest| (number, manifest)));
+            file.problems.extend(problems.into_iter().map(|problem| problem.in_document(number)));
+        }
+        file
+    }
+
+    /// The bytes of `text` that a problem is about.
+    pub fn locate(&self, problem: &Problem) -> Range<usize> {
+        let in_field = || Some(self.documents.get(problem.document)?.locate(&problem.field, problem.in_key));
+        problem.bytes.clone().or_else(in_field).unwrap_or_default()
+    }
+
+    /// The line and column of a problem, from 1.
+    pub fn position(&self, problem: &Problem) -> (usize, usize) {
+        let before = &self.text[..self.text.floor_char_boundary(self.locate(problem).start)];
+        let line = before.rsplit('\n').next().unwrap_or_default();
+        (before.matches('\n').count() + 1, line.chars().count() + 1)
+    }
+}

@@ -1,0 +1,84 @@
+//! The words for how work stands: the same in the core, the store, the API and the CLI.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    #[default]
+    Waiting,
+    Running,
+    Succeeded,
+    Failed,
+    Cancelled,
+    /// A step that it waits for did not succeed.
+    Skipped,
+}
+
+/// Why an attempt ended, where its exit code does not say.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Cause {
+    /// It passed its memory limit.
+    Oom,
+    Timeout,
+    Cancelled,
+    /// Its fate is unknown: the keeper or the machine died under it.
+    Lost,
+    /// The disk was too full to prepare it.
+    Disk,
+    /// A signal that Neap did not send.
+    Signal,
+    /// Its process could not be started.
+    Start,
+    /// It exited with 0, but an output was not there to keep.
+    Outputs,
+}
+
+/// Where a piece of an attempt's log came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Stream {
+    Stdout,
+    Stderr,
+    /// A file in `NEAP_LOG_DIR`.
+    File,
+    /// A line of Neap's own.
+    Note,
+}
+
+/// Slow work that comes before an attempt's process, such as installing Spark.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Progress {
+    pub activity: String,
+    /// Done and in all, where that is known.
+    pub bytes: Option<(u64, u64)>,
+}
+
+impl State {
+    pub fn has_ended(self) -> bool {
+        !matches!(self, Self::Waiting | Self::Running)
+    }
+}
+
+impl Cause {
+    /// Such an end does not spend the user's retries.
+    pub fn is_platform_fault(self) -> bool {
+        matches!(self, Self::Lost | Self::Disk)
+    }
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.serialize(f)
+    }
+}

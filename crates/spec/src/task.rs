@@ -1,0 +1,303 @@
+//! The one task body that jobs and workflow steps share.
+
+use std::collections::{BTreeMap, HashMap};
+
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::problem::quoted;
+use crate::read::{Field, Fields, Read};
+use crate::template::Scope;
+use crate::{Cpu, Invalid, Memory, Period, Problem, RelativePath, Source, Spark, limits};
+
+/// Fields of a task that belong to features this version lacks.
+pub(crate) const UNBUILT: &[&str] =
+    &["image", "sql", "gang", "priority", "placement", "gpu", "volumes", "on_lost"];
+
+/// What to run, with what, and how often. It has `run` or `spark`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Task {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub run: Option<Command>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub spark: Option<Box<Spark>>,
+    /// How many copies run, each with its own `NEAP_INDEX`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub count: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpu: Option<Cpu>,
+    /// Charged to the queue, and enforced.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory: Option<Memory>,
+    #[serde(skip_serializing_if = "IndexMap::is_empty")]
+    pub env: IndexMap<String, String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub files: Vec<Source>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub outputs: Vec<RelativePath>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retries: Option<u32>,
+    /// The wait before the first retry; it doubles for each one after.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub backoff: Option<Period>,
+    /// For each attempt, from when its process starts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timeout: Option<Period>,
+    /// From SIGTERM to SIGKILL.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub grace: Option<Period>,
+}
+
+/// A shell script, or a program and its arguments.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(untagged)]
+pub enum Command {
+    Script(String),
+    Arguments(Vec<String>),
+}
+
+/// Changes to every step of one run.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Overrides {
+    pub cpu: Option<Cpu>,
+    pub memory: Option<Memory>,
+    pub count: Option<u32>,
+    pub retries: Option<u32>,
+    pub timeout: Option<Period>,
+}
+
+/// What a run takes from the shell that submitted it, on the server's own machine. It is never shown again.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Caller {
+    /// Tasks run here, with `env` as their whole environment, instead of in directories of their own.
+    pub directory: Option<String>,
+    pub env: BTreeMap<String, String>,
+}
+
+impl Task {
+    pub fn count(&self) -> u32 {
+        self.count.unwrap_or(1)
+    }
+
+    pub fn grace(&self) -> Period {
+        self.grace.unwrap_or(Period::seconds(10))
+    }
+
+    /// How long to wait after the given number of failures, or `None` if no retry is left.
+    pub fn retry_delay(&self, failures: u32) -> Option<Period> {
+        let first = self.backoff.unwrap_or(Period::seconds(1));
+        let doubled = Period(first.0.saturating_mul(2u64.saturating_pow(failures.saturating_sub(1))));
+        (failures <= self.retries.unwrap_or(0)).then(|| doubled.min(first.max(Period::seconds(300))))
+    }
+
+    /// Everything that is uploaded for it, each with the field that names it.
+    pub fn sources(&self) -> Vec<(Vec<String>, Source)> {
+        let files = self
+            .files
+            .iter()
+            .enumerate()
+            .map(|(at, file)| (vec!["files".into(), at.to_string()], file.clone()));
+        files.chain(self.spark.iter().flat_map(|spark| spark.sources())).collect()
+    }
+
+    /// Every text that templates fill, each with its field.
+    pub fn templates(&self) -> impl Iterator<Item = (&'static [&'static str], String, &str)> {
+        fn listed<'a>(
+            field: &'static [&'static str],
+            texts: impl Iterator<Item = (impl ToString, &'a String)>,
+        ) -> impl Iterator<Item = (&'static [&'static str], String, &'a str)> {
+            texts.map(move |(key, text)| (field, key.to_string(), text.as_str()))
+        }
+        let arguments = self.run.iter().flat_map(|command| command.templates());
+        listed(&["run"], arguments)
+            .chain(listed(&["env"], self.env.iter()))
+            .chain(listed(
+                &["spark", "args"],
+                self.spark.iter().flat_map(|spark| spark.args.iter().enumerate()),
+            ))
+            .chain(listed(&["spark", "conf"], self.spark.iter().flat_map(|spark| &spark.conf)))
+    }
+
+    pub fn apply(&mut self, overrides: &Overrides) {
+        self.cpu = overrides.cpu.or(self.cpu);
+        self.memory = overrides.memory.or(self.memory);
+        self.count = overrides.count.or(self.count);
+        self.retries = overrides.retries.or(self.retries);
+        self.timeout = overrides.timeout.or(self.timeout);
+    }
+
+    /// Values out of range, which overrides can bring too.
+    pub fn range_problems(&self) -> impl Iterator<Item = Problem> {
+        let counted = |number: Option<u32>, least, most| {
+            number
+                .filter(|number| !(least..=most).contains(number))
+                .map(|_| format!("give from {least} to {most}"))
+        };
+        let positive = |is_zero: bool| is_zero.then(|| "give more than zero, or leave it out".to_string());
+        let hints = [
+            ("count", counted(self.count, 1, limits::TASKS_IN_RUN)),
+            ("retries", counted(self.retries, 0, limits::RETRIES)),
+            ("cpu", positive(self.cpu == Some(Cpu(0)))),
+            ("memory", positive(self.memory == Some(Memory(0)))),
+            ("timeout", positive(self.timeout == Some(Period(0)))),
+        ];
+        let refuse = |(name, hint): (_, Option<_>)| {
+            Some(Invalid::new(format!("`{name}` is out of range")).hint(hint?).at([name]))
+        };
+        hints.into_iter().filter_map(refuse)
+    }
+
+    pub(crate) fn read_from(fields: &mut Fields) -> Self {
+        let task = Self {
+            run: fields.optional("run"),
+            spark: fields.optional("spark").map(Box::new),
+            count: fields.number("count", 1..=limits::TASKS_IN_RUN),
+            cpu: fields.optional("cpu"),
+            memory: fields.optional("memory"),
+            env: read_env(fields),
+            files: fields.or_default("files"),
+            outputs: fields.or_default("outputs"),
+            retries: fields.number("retries", 0..=limits::RETRIES),
+            backoff: fields.optional("backoff"),
+            timeout: fields.optional("timeout"),
+            grace: fields.optional("grace"),
+        };
+        match (fields.has("run"), fields.has("spark")) {
+            (true, true) => fields.field.note(|| {
+                Invalid::new("a task has `run` or `spark`, not both")
+                    .hint("make them two steps")
+                    .at(["spark"])
+            }),
+            (false, false) if !fields.has("sql") => fields.field.note(|| {
+                Invalid::new("there is nothing to run")
+                    .hint("add `run: COMMAND` or `spark: {main: FILE}`")
+                    .at::<&str>([])
+            }),
+            _ => {}
+        }
+        task.range_problems().chain(task.colliding_files()).for_each(|problem| fields.field.note(|| problem));
+        task
+    }
+
+    fn colliding_files(&self) -> impl Iterator<Item = Problem> {
+        let mut placed = HashMap::new();
+        self.sources().into_iter().filter_map(move |(field, source)| {
+            let earlier = placed.entry(source.destination()?.clone()).or_insert_with(|| source.clone());
+            let plain = |source: &Source| std::path::PathBuf::from("./").join(source.as_str());
+            (plain(earlier) != plain(&source)).then(|| {
+                let message =
+                    format!("`{earlier}` and `{source}` would have one name in the task's directory");
+                Invalid::new(message).hint("rename one of them").at(field)
+            })
+        })
+    }
+
+    pub(crate) fn template_problems<'a>(&'a self, scope: &'a Scope) -> impl Iterator<Item = Problem> {
+        let in_script = self.run.iter().flat_map(Command::scripts).filter_map(|(position, script)| {
+            Some(
+                scope
+                    .check_script(script)?
+                    .at(["run".to_string()].into_iter().chain(position.map(|at| at.to_string()))),
+            )
+        });
+        in_script.chain(self.templates().filter_map(|(field, key, text)| {
+            Some(scope.check(text)?.at(field.iter().chain([&key.as_str()])))
+        }))
+    }
+}
+
+impl Command {
+    /// Where the script of `[sh, -c, SCRIPT]` stands. It is shell text, however it is given.
+    pub fn script_position(arguments: &[String]) -> Option<usize> {
+        let is_shell = |word: &String| {
+            matches!(word.rsplit('/').next(), Some("sh" | "bash" | "dash" | "zsh" | "ksh" | "ash"))
+        };
+        let is_option = |word: &str| word.starts_with(['-', '+']);
+        let mut takes_script = false;
+        let mut words = arguments.iter().enumerate().skip(arguments.iter().position(is_shell)? + 1);
+        while let Some((position, word)) = words.next() {
+            if !is_option(word) {
+                return takes_script.then_some(position);
+            }
+            let is_short = !word.starts_with("--");
+            takes_script |= is_short && word.contains('c');
+            if is_short && word.ends_with(['o', 'O']) {
+                words.next();
+            }
+        }
+        None
+    }
+
+    fn scripts(&self) -> Option<(Option<usize>, &str)> {
+        match self {
+            Self::Script(script) => Some((None, script)),
+            Self::Arguments(arguments) => {
+                Self::script_position(arguments).map(|at| (Some(at), arguments[at].as_str()))
+            }
+        }
+    }
+
+    fn templates(&self) -> impl Iterator<Item = (usize, &String)> {
+        let arguments = match self {
+            Self::Script(_) => &[][..],
+            Self::Arguments(arguments) => arguments,
+        };
+        let script = Self::script_position(arguments);
+        arguments.iter().enumerate().filter(move |(position, _)| Some(*position) != script)
+    }
+}
+
+impl Read for Command {
+    fn read(field: &Field) -> Option<Self> {
+        let command = if field.is_scalar() {
+            Self::Script(String::read(field)?)
+        } else {
+            Self::Arguments(Vec::read(field)?)
+        };
+        let is_empty = match &command {
+            Self::Script(script) => script.trim().is_empty(),
+            Self::Arguments(arguments) => arguments.first().is_none_or(String::is_empty),
+        };
+        if is_empty {
+            return field
+                .refuse(Invalid::new("the command is empty").hint("give a script, or a list of arguments"));
+        }
+        Some(command)
+    }
+}
+
+/// Accepts text that the system would pass to a process.
+pub(crate) fn argument(text: &str) -> Result<String, Invalid> {
+    if text.len() > limits::ARGUMENT_BYTES {
+        let message = format!("this text is longer than {} KiB", limits::ARGUMENT_BYTES >> 10);
+        return Err(Invalid::new(message).hint("put it in a file, and name that under `files`"));
+    }
+    if text.contains('\0') {
+        return Err(
+            Invalid::new("this text holds a NUL character").hint("no process can be given one; remove it")
+        );
+    }
+    Ok(text.into())
+}
+
+pub(crate) fn read_env(fields: &mut Fields) -> IndexMap<String, String> {
+    let name = |text: &str| {
+        if text.is_empty() || text.contains(['=', '\0']) {
+            let message = format!("{} is not a variable's name", quoted(text));
+            return Err(Invalid::new(message).hint("write `NAME: value`"));
+        }
+        argument(text)
+    };
+    let value = |field: &Field| {
+        if field.is_map_with("secret") {
+            return field
+                .refuse(Invalid::new("secrets are not supported by this version of Neap").hint("remove it"));
+        }
+        String::read(field)
+    };
+    fields.get("env").and_then(|env| env.map(name, value)).unwrap_or_default()
+}

@@ -1,0 +1,64 @@
+//! The database. One set of queries serves SQLite and PostgreSQL; only the migrations differ.
+//!
+//! Calls block. A commit that returns `Ok` is on disk, and one that returns an error may or may not be.
+
+mod migrate;
+#[cfg(feature = "postgres")]
+mod postgres;
+mod read;
+mod sql;
+mod sqlite;
+mod write;
+
+use std::path::PathBuf;
+
+pub use migrate::FORMAT;
+pub use read::RunFilter;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(
+        "the database has format {found}, and this version of Neap reads up to {FORMAT}; upgrade Neap to open it"
+    )]
+    NewerFormat { found: i64 },
+    #[error("the database holds a record that cannot be read: {0}")]
+    Record(#[from] serde_json::Error),
+    #[error("{0}")]
+    Sqlite(#[from] rusqlite::Error),
+    #[cfg(feature = "postgres")]
+    #[error("{0}")]
+    Postgres(#[from] ::postgres::Error),
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Clone, Debug)]
+pub enum Location {
+    Sqlite(PathBuf),
+    #[cfg(feature = "postgres")]
+    Postgres(String),
+}
+
+/// One connection. Only one should write; others may read beside it.
+pub struct Store {
+    connection: Box<dyn sql::Connection>,
+}
+
+impl Store {
+    /// Creates or migrates the database. One of a newer format is refused, and left as it was.
+    pub fn open(location: &Location) -> Result<Self> {
+        let mut store = Self::connect(location)?;
+        store.migrate()?;
+        Ok(store)
+    }
+
+    /// A further connection to a database that `open` has accepted.
+    pub fn connect(location: &Location) -> Result<Self> {
+        let connection: Box<dyn sql::Connection> = match location {
+            Location::Sqlite(path) => Box::new(sqlite::connect(path)?),
+            #[cfg(feature = "postgres")]
+            Location::Postgres(url) => Box::new(postgres::Postgres::connect(url)?),
+        };
+        Ok(Self { connection })
+    }
+}

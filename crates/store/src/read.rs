@@ -1,0 +1,100 @@
+//! Loading the live state, and paging through history.
+
+use std::sync::Arc;
+
+use neap_model::{Attempt, Plan, Run, RunHistory, Snapshot};
+use neap_spec::{Name, QueuePath, RunId, State};
+use serde::Deserialize;
+use serde::de::value::StrDeserializer;
+
+use crate::sql::Value::{Number, Text};
+use crate::write::id;
+use crate::{Result, Store};
+
+#[derive(Clone, Debug, Default)]
+pub struct RunFilter {
+    /// This queue and those beneath it.
+    pub queue: Option<QueuePath>,
+    pub name: Option<Name>,
+    pub state: Option<State>,
+    /// Only older runs than this one.
+    pub before: Option<RunId>,
+    /// Leaves out the queues beneath `queue`.
+    pub is_exact: bool,
+}
+
+impl Store {
+    pub fn load(&mut self) -> Result<Snapshot> {
+        self.reading(|store| {
+            let live = store
+                .records("SELECT record FROM runs WHERE state IN ('waiting', 'running') ORDER BY id", &[])?;
+            let newest = store.number("SELECT id FROM runs ORDER BY id DESC LIMIT 1")?;
+            let deleted = store.number("SELECT value FROM meta WHERE name = 'last_deleted_run'")?;
+            Ok(Snapshot {
+                queues: store.records("SELECT record FROM queues ORDER BY path", &[])?,
+                definitions: store.records("SELECT record FROM definitions ORDER BY path", &[])?,
+                runs: live
+                    .into_iter()
+                    .filter_map(|run| store.history_of(run).transpose())
+                    .collect::<Result<_>>()?,
+                last_run: newest.max(deleted).unwrap_or(0) as u64,
+            })
+        })
+    }
+
+    pub fn run(&mut self, run: RunId) -> Result<Option<Run>> {
+        Ok(self.records("SELECT record FROM runs WHERE id = $1", &[id(run)])?.pop())
+    }
+
+    pub fn run_with_key(&mut self, key: &str) -> Result<Option<RunId>> {
+        let read = |row: &dyn crate::sql::Row| Ok(RunId(row.number(0)? as u64));
+        Ok(self.rows("SELECT id FROM runs WHERE request_key = $1", &[Text(key)], read)?.pop())
+    }
+
+    /// The newest first.
+    pub fn runs(&mut self, filter: &RunFilter, limit: usize) -> Result<Vec<Run>> {
+        let state = filter.state.map(|state| state.to_string());
+        let in_queue =
+            if filter.is_exact { "queue = ?" } else { "substr(queue || '/', 1, length(?) + 1) = ? || '/'" };
+        let conditions = [
+            (in_queue, filter.queue.as_ref().map(|queue| Text(queue.as_str()))),
+            ("name = ?", filter.name.as_ref().map(|name| Text(name.as_str()))),
+            ("state = ?", state.as_deref().map(Text)),
+            ("id < ?", filter.before.map(id)),
+        ];
+        let (mut query, mut values) =
+            ("SELECT record FROM runs WHERE TRUE".to_string(), vec![Number(limit as i64)]);
+        for (condition, value) in
+            conditions.into_iter().filter_map(|(condition, value)| Some((condition, value?)))
+        {
+            values.push(value);
+            query += &format!(" AND {}", condition.replace('?', &format!("${}", values.len())));
+        }
+        self.records(&(query + " ORDER BY id DESC LIMIT $1"), &values)
+    }
+
+    /// A run as it stood at one instant.
+    pub fn history(&mut self, run: RunId) -> Result<Option<RunHistory>> {
+        self.reading(|store| store.run(run)?.map_or(Ok(None), |run| store.history_of(run)))
+    }
+
+    fn history_of(&mut self, run: Run) -> Result<Option<RunHistory>> {
+        let Some(plan) = self.plan(run.id)? else { return Ok(None) };
+        let mut steps = vec![State::Waiting; plan.workflow.steps.len()];
+        let stored = self.rows("SELECT step, state FROM steps WHERE run = $1", &[id(run.id)], |row| {
+            Ok((row.number(0)?, State::deserialize(StrDeserializer::<serde_json::Error>::new(row.text(1)?))?))
+        })?;
+        stored.into_iter().for_each(|(position, state)| steps[position as usize] = state);
+        Ok(Some(RunHistory { attempts: self.attempts(run.id, 0, u32::MAX as usize)?, run, plan, steps }))
+    }
+
+    pub fn plan(&mut self, run: RunId) -> Result<Option<Arc<Plan>>> {
+        Ok(self.records("SELECT record FROM plans WHERE run = $1", &[id(run)])?.pop())
+    }
+
+    /// In the order that they were admitted, from the one after serial `after`.
+    pub fn attempts(&mut self, run: RunId, after: u32, limit: usize) -> Result<Vec<Attempt>> {
+        let query = "SELECT record FROM attempts WHERE run = $1 AND serial > $2 ORDER BY serial LIMIT $3";
+        self.records(query, &[id(run), Number(after.into()), Number(limit as i64)])
+    }
+}

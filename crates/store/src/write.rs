@@ -1,0 +1,79 @@
+//! The one way that anything is written.
+
+use neap_model::Changes;
+use neap_spec::RunId;
+use serde::Serialize;
+use serde_json::to_string as json;
+
+use crate::sql::Value::{self, Null, Number, Text};
+use crate::{Result, Store};
+
+pub(crate) fn id(run: RunId) -> Value<'static> {
+    Number(run.0 as i64)
+}
+
+impl Store {
+    /// Stores all of the changes or none, with one sync.
+    pub fn commit(&mut self, changes: &Changes) -> Result<()> {
+        self.writing(|store| {
+            for (path, queue) in &changes.queues {
+                store.set("queues", path.as_str(), queue.as_ref())?;
+            }
+            for (path, definition) in &changes.definitions {
+                store.set("definitions", &path.to_string(), definition.as_ref())?;
+            }
+            store.write_runs(changes)?;
+            changes.deleted_runs.iter().try_for_each(|run| store.delete_run(*run))
+        })
+    }
+
+    fn set(&mut self, table: &str, path: &str, record: Option<&impl Serialize>) -> Result<()> {
+        match record {
+            Some(record) => self.execute(
+                &format!("INSERT INTO {table} VALUES ($1, $2) ON CONFLICT (path) DO UPDATE SET record = $2"),
+                &[Text(path), Text(&json(record)?)],
+            ),
+            None => self.execute(&format!("DELETE FROM {table} WHERE path = $1"), &[Text(path)]),
+        }
+    }
+
+    fn write_runs(&mut self, changes: &Changes) -> Result<()> {
+        for (run, plan) in &changes.plans {
+            self.execute("INSERT INTO plans VALUES ($1, $2)", &[id(*run), Text(&json(plan)?)])?;
+        }
+        for run in changes.runs.values() {
+            let (state, key) = (run.state.to_string(), run.key.as_deref().map_or(Null, Text));
+            self.execute(
+                "INSERT INTO runs VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT (id) DO UPDATE SET state = $4, record = $6",
+                &[id(run.id), Text(run.queue.as_str()), Text(run.name.as_str()), Text(&state), key, Text(&json(run)?)],
+            )?;
+        }
+        for ((run, step), (_, state)) in &changes.steps {
+            self.execute(
+                "INSERT INTO steps VALUES ($1, $2, $3) ON CONFLICT (run, step) DO UPDATE SET state = $3",
+                &[id(*run), Number(*step as i64), Text(&state.to_string())],
+            )?;
+        }
+        for attempt in changes.attempts.values() {
+            self.execute(
+                "INSERT INTO attempts VALUES ($1, $2, $3) ON CONFLICT (run, serial) DO UPDATE SET record = $3",
+                &[id(attempt.id.run), Number(attempt.id.serial.into()), Text(&json(attempt)?)],
+            )?;
+        }
+        Ok(())
+    }
+
+    fn delete_run(&mut self, run: RunId) -> Result<()> {
+        [
+            // Its id must never be given out again, even if it was the latest.
+            "INSERT INTO meta SELECT 'last_deleted_run', id FROM runs WHERE id = $1
+             ON CONFLICT (name) DO UPDATE SET value = $1 WHERE meta.value < $1",
+            "DELETE FROM attempts WHERE run = $1",
+            "DELETE FROM steps WHERE run = $1",
+            "DELETE FROM plans WHERE run = $1",
+            "DELETE FROM runs WHERE id = $1",
+        ]
+        .iter()
+        .try_for_each(|statement| self.execute(statement, &[id(run)]))
+    }
+}
