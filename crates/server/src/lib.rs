@@ -71,7 +71,14 @@ pub fn serve(home: &Home, settings: &Settings, on_ready: impl FnOnce(&Info)) -> 
     let blobs = Blobs::open(&home.path().join("blobs")).context("cannot open the uploads")?;
     let node = "local".parse()?;
     let hub = Arc::new(Hub::default());
-    let runner = neap_local::Config { places: places.clone(), blobs: blobs.clone(), node, size, rotation };
+    let runner = neap_local::Config {
+        places: places.clone(),
+        blobs: blobs.clone(),
+        node,
+        size,
+        rotation,
+        has_own_environment: !settings.is_automatic,
+    };
     let (engine, engine_thread) = Engine::start(store, runner, hub.clone())?;
     let info = Info {
         url: format!("http://{}", address.listen),

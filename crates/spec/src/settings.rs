@@ -16,6 +16,8 @@ pub struct Settings {
     pub log_file_size: Option<Memory>,
     /// How many files an attempt's log keeps: its first, and its latest.
     pub log_files: Option<u32>,
+    /// Not in the file: a command started the server because it needed one.
+    pub is_automatic: bool,
 }
 
 impl Settings {
@@ -31,6 +33,7 @@ impl Settings {
             cpu: self.cpu.or(others.cpu),
             memory: self.memory.or(others.memory),
             log_file_size: self.log_file_size.or(others.log_file_size),
+            is_automatic: self.is_automatic,
             log_files: self.log_files.or(others.log_files),
         }
     }
@@ -45,6 +48,7 @@ impl Read for Settings {
             cpu: fields.optional("cpu"),
             memory: fields.optional("memory"),
             log_file_size: fields.optional("log_file_size"),
+            is_automatic: false,
             log_files: fields.number("log_files", 2..=1_000_000),
         };
         fields.finish(&["database", "kubernetes"]);

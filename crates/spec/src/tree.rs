@@ -161,6 +161,10 @@ impl<'a> Builder<'a> {
         let (before, anchor) = (self.size, event.anchor_id());
         self.grow(Size { values: 1, bytes: event.scalar().map_or(0, |(text, _)| text.len()) }, &bytes)?;
         let value = match event {
+            // The parser gives `~` for a value that was left out.
+            Event::Scalar { value, .. } if value == "~" && bytes.is_empty() => {
+                Value::Scalar { text: String::new(), quoted: false }
+            }
             Event::Scalar { value, style, .. } => {
                 Value::Scalar { text: value.into(), quoted: !matches!(style, ScalarStyle::Plain { .. }) }
             }

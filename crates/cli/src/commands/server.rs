@@ -30,7 +30,15 @@ pub fn serve(server: Server) -> Result<Status> {
         let Server { listen, allow_plaintext, cpu, memory, .. } = server;
         let file = server.config.clone().or_else(|| Some(home.settings()).filter(|file| file.exists()));
         let from_file = file.map(|file| manifests::settings(&file)).transpose()?.unwrap_or_default();
-        let settings = Settings { listen, allow_plaintext, cpu, memory, ..Settings::default() }.or(from_file);
+        let settings = Settings {
+            listen,
+            allow_plaintext,
+            cpu,
+            memory,
+            is_automatic: server.background,
+            ..Settings::default()
+        }
+        .or(from_file);
         neap_server::serve(&home, &settings, |info| {
             tracing::info!("Neap {} is listening on {}, with its home in {home}", info.version, info.url);
             if server.background {

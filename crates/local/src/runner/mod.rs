@@ -30,6 +30,8 @@ pub struct Config {
     pub node: Name,
     pub size: Resources,
     pub rotation: Rotation,
+    /// A server that some command happened to start must not pass that command's choices on to other callers.
+    pub has_own_environment: bool,
 }
 
 pub struct Runner {

@@ -26,10 +26,7 @@ pub struct Stager {
 
 impl Stager {
     pub fn new(config: Config, reports: UnboundedSender<Report>) -> Self {
-        let mut environment = inherited_environment();
-        environment.insert("NEAP_HOME".into(), config.places.home.display().to_string());
-        // Python holds back output to a pipe, and the log would not be live.
-        environment.insert("PYTHONUNBUFFERED".into(), "1".into());
+        let environment = inherited_environment();
         Self { spark: Installations::new(config.places.spark()), config, environment, reports }
     }
 
@@ -43,12 +40,16 @@ impl Stager {
 
     pub fn environment(&self, launch: &Launch) -> Environment {
         let caller = &launch.plan.caller;
-        let mut environment = caller.env.clone();
+        let mut environment = Environment::new();
         if caller.directory.is_none() {
-            self.environment
-                .iter()
-                .for_each(|(name, value)| _ = environment.entry(name.clone()).or_insert(value.clone()));
+            if self.config.has_own_environment || caller.env.is_empty() {
+                environment.clone_from(&self.environment);
+            }
+            environment.insert("NEAP_HOME".into(), self.config.places.home.display().to_string());
+            // Python holds back output to a pipe, and the log would not be live.
+            environment.insert("PYTHONUNBUFFERED".into(), "1".into());
         }
+        environment.extend(caller.env.clone());
         environment.extend(launch.env.iter().cloned());
         let log_directory = self.config.places.task(launch.attempt).join(LOG_DIRECTORY);
         environment.insert("NEAP_LOG_DIR".into(), log_directory.display().to_string());

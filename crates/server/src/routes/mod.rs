@@ -41,7 +41,7 @@ impl Token {
 #[derive(OpenApi)]
 #[openapi(
     info(title = "Neap", description = "Send `Authorization: Bearer TOKEN`; `neap token` prints yours."),
-    components(schemas(neap_api::Failure, neap_spec::State)),
+    components(schemas(neap_api::Failure, neap_spec::State, neap_spec::FullPath)),
     security(("token" = [])),
 )]
 struct Description;

@@ -1,0 +1,6 @@
+//! The core's behaviour, as stories.
+
+mod laws;
+mod queues;
+mod rig;
+mod runs;

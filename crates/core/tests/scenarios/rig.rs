@@ -1,0 +1,206 @@
+//! The real core, with a store in memory, a clock that is set by hand, and tasks that end when told to.
+
+use std::collections::BTreeMap;
+
+use neap_core::{Core, Refusal, Submission, Target};
+use neap_model::{
+    AttemptId, Changes, Ending, Launch, Node, Order, Report, RunHistory, Session, Snapshot, Start,
+};
+use neap_spec::{Cause, Cpu, Manifest, ManifestFile, Memory, Period, Resources, RunId, State, Time};
+
+pub struct Rig {
+    pub core: Core,
+    pub now: Time,
+    /// Every commit so far, merged.
+    stored: Changes,
+    node: Node,
+    pub running: BTreeMap<AttemptId, Launch>,
+    pub told_to_stop: Vec<AttemptId>,
+    pub started: Vec<AttemptId>,
+}
+
+pub fn manifests(text: &str) -> Vec<Manifest> {
+    let file = ManifestFile::parse(text.as_bytes());
+    assert_eq!(file.problems, []);
+    file.manifests.into_iter().map(|(_, manifest)| manifest).collect()
+}
+
+impl Rig {
+    pub fn with_cores(cores: u64) -> Self {
+        let size = Resources { cpu: Cpu::cores(cores), memory: Memory::mib(16 << 10) };
+        let node = Node { name: "local".parse().unwrap(), size, session: Session(1) };
+        let (core, now) = (Core::restore(Snapshot::default()), "2027-01-02T08:30:00Z".parse().unwrap());
+        let mut rig = Self {
+            core,
+            now,
+            stored: Changes::default(),
+            node,
+            running: BTreeMap::new(),
+            told_to_stop: vec![],
+            started: vec![],
+        };
+        rig.restart();
+        rig
+    }
+
+    /// Forgets all that is not stored.
+    pub fn restart(&mut self) {
+        let live = self.stored.runs.values().filter(|run| !run.state.has_ended());
+        self.core = Core::restore(Snapshot {
+            queues: self.stored.queues.values().flatten().cloned().collect(),
+            definitions: self
+                .stored
+                .definitions
+                .values()
+                .flatten()
+                .map(|stored| (**stored).clone())
+                .collect(),
+            runs: live.map(|run| self.history(run.id)).collect(),
+            last_run: self.stored.runs.keys().last().map_or(0, |id| id.0),
+        });
+        self.report(Report::Node(self.node.clone()));
+    }
+
+    pub fn report(&mut self, report: Report) {
+        self.core.report(report, self.now);
+        self.settle();
+    }
+
+    pub fn settle(&mut self) {
+        while self.core.settle(self.now) {}
+        let effects = self.core.take_effects();
+        let Changes { queues, definitions, plans, runs, steps, attempts, deleted_runs: _ } = effects.changes;
+        self.stored.queues.extend(queues);
+        self.stored.definitions.extend(definitions);
+        self.stored.plans.extend(plans);
+        self.stored.runs.extend(runs);
+        self.stored.steps.extend(steps);
+        self.stored.attempts.extend(attempts);
+        for order in effects.orders {
+            match order {
+                Order::Adopt(wanted) => {
+                    assert!(wanted.iter().map(|wanted| &wanted.launch.attempt).eq(self.running.keys()))
+                }
+                Order::Start(launch) => {
+                    let id = launch.attempt;
+                    assert!(!self.started.contains(&id), "{id} starts twice");
+                    self.started.push(id);
+                    self.running.insert(id, *launch);
+                    self.core.report(Report::Started(id, Start { at: self.now, pid: 1 }), self.now);
+                }
+                Order::Stop(id) => self.told_to_stop.push(id),
+                Order::Release(_) => {}
+            }
+        }
+        if !self.core.uncommitted().is_empty() {
+            self.settle();
+        }
+    }
+
+    pub fn try_apply(&mut self, text: &str) -> Result<(), Refusal> {
+        let documents = manifests(text).into_iter().map(|manifest| (manifest, Default::default())).collect();
+        let applied = self.core.apply(documents, false, self.now).map(drop);
+        self.settle();
+        applied
+    }
+
+    pub fn apply(&mut self, text: &str) {
+        self.try_apply(text).unwrap();
+    }
+
+    pub fn try_submit(&mut self, text: &str, params: &[(&str, &str)]) -> Result<RunId, Refusal> {
+        let submission = Submission {
+            target: Target::Given(manifests(text).remove(0).into(), Default::default()),
+            queues: Vec::new(),
+            queue: None,
+            params: params.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect(),
+            overrides: Default::default(),
+            caller: Default::default(),
+            key: None,
+        };
+        let id = self.core.submit(&submission, self.now);
+        self.settle();
+        id
+    }
+
+    pub fn job(&mut self, name: &str, fields: &str) -> RunId {
+        self.try_submit(&format!("{{kind: Job, name: {name}, run: x, {fields}}}"), &[]).unwrap()
+    }
+
+    pub fn workflow(&mut self, fields: &str) -> RunId {
+        self.try_submit(&format!("{{kind: Workflow, name: w, {fields}}}"), &[]).unwrap()
+    }
+
+    pub fn cancel(&mut self, run: RunId) {
+        self.core.cancel(run, self.now);
+        self.settle();
+    }
+
+    pub fn pass(&mut self, time: &str) {
+        self.now = self.now + time.parse::<Period>().unwrap();
+        self.settle();
+    }
+
+    /// `step`, or `step.index` if it has several tasks.
+    fn label(&self, id: AttemptId) -> String {
+        let attempt = &self.stored.attempts[&id];
+        let count = self.stored.plans[&id.run].workflow.step(attempt.step).1.task.count();
+        if count > 1 {
+            format!("{}.{}", attempt.step_name, attempt.index)
+        } else {
+            attempt.step_name.to_string()
+        }
+    }
+
+    pub fn running(&self) -> Vec<String> {
+        self.running.keys().map(|id| self.label(*id)).collect()
+    }
+
+    #[track_caller]
+    pub fn find(&self, label: &str) -> AttemptId {
+        *self
+            .running
+            .keys()
+            .find(|id| self.label(**id) == label)
+            .unwrap_or_else(|| panic!("{label} is not in {:?}", self.running()))
+    }
+
+    pub fn end(&mut self, id: AttemptId, exit_code: Option<i32>, cause: Option<Cause>) {
+        self.running.remove(&id);
+        self.report(Report::Ended(id, Ending { start: None, at: self.now, exit_code, cause, message: None }));
+    }
+
+    #[track_caller]
+    pub fn exit(&mut self, label: &str, code: i32) {
+        self.end(self.find(label), Some(code), None);
+    }
+
+    /// Ends those that were told to stop.
+    pub fn obey_stops(&mut self) {
+        std::mem::take(&mut self.told_to_stop)
+            .into_iter()
+            .for_each(|id| self.end(id, Some(143), Some(Cause::Cancelled)));
+    }
+
+    pub fn history(&self, run: RunId) -> RunHistory {
+        self.stored.new_run(run).unwrap()
+    }
+
+    pub fn state(&self, run: RunId) -> State {
+        self.stored.runs[&run].state
+    }
+
+    /// `run: step step …`
+    pub fn states(&self, run: RunId) -> String {
+        let steps: Vec<_> = self.history(run).steps.iter().map(State::to_string).collect();
+        format!("{}: {}", self.state(run), steps.join(" "))
+    }
+
+    pub fn causes(&self, run: RunId) -> Vec<Option<Cause>> {
+        self.history(run).attempts.iter().filter_map(|attempt| Some(attempt.ending()?.cause)).collect()
+    }
+
+    pub fn why(&self, run: RunId) -> String {
+        self.core.why_idle(run, self.now).map(|waiting| waiting.to_string()).unwrap_or_default()
+    }
+}

@@ -1,0 +1,166 @@
+//! Every test of the store runs on SQLite and on a real PostgreSQL.
+
+mod databases;
+
+use std::sync::Arc;
+
+use databases::Database;
+use neap_model::{Attempt, AttemptId, Changes, Definition, Phase, Plan, Run, RunHistory, Snapshot};
+use neap_spec::{Manifest, ManifestFile, Queue, RunId, State, Time};
+use neap_store::{Error, FORMAT, RunFilter, Store};
+use serde_json::{from_value, json};
+
+macro_rules! on_both {
+    ($($test:ident),* $(,)?) => {
+        mod sqlite { $(#[test] fn $test() { super::$test(&super::Database::sqlite()) })* }
+        mod postgres { $(#[test] fn $test() { super::$test(&super::Database::postgres()) })* }
+    };
+}
+on_both!(
+    live_state_is_loaded_as_it_was_committed,
+    runs_are_filtered_and_paged,
+    a_failed_commit_stores_nothing,
+    a_deleted_runs_id_is_not_used_again,
+    a_newer_format_is_refused,
+);
+
+fn manifest() -> Manifest {
+    let text =
+        "{kind: Workflow, name: 日次, steps: {a: {run: \"'; DROP TABLE runs; --\"}, b: {run: x, after: a}}}";
+    ManifestFile::parse(text.as_bytes()).manifests.remove(0).1
+}
+
+/// Records are written as they are stored, so that a change to the format shows here.
+fn history(id: u64, path: &str, state: State) -> RunHistory {
+    let (queue, name) = path.rsplit_once('/').unwrap();
+    let (id, time, size) =
+        (RunId(id), "2027-01-02T08:30:00.000001Z", json!({"cpu": "0.5", "memory": "128Mi"}));
+    let run: Run = from_value(json!({
+        "id": id, "name": name, "queue": queue, "state": state, "created_at": time, "key": format!("key of {id}"),
+    }))
+    .unwrap();
+    let plan: Plan = from_value(json!({
+        "workflow": manifest().to_workflow(), "params": {"p": "1"}, "uploads": {}, "caller": {}, "ceiling": size,
+    }))
+    .unwrap();
+    let attempt = |serial: u32| -> Attempt {
+        from_value(json!({
+            "id": {"run": id, "serial": serial}, "step": 0, "step_name": "a", "index": 0, "number": serial, "faults": 0,
+            "node": "local", "session": 7, "resources": size, "admitted_at": time,
+            "phase": {"running": {"at": time, "pid": 42}},
+        }))
+        .unwrap()
+    };
+    RunHistory {
+        run,
+        plan: plan.into(),
+        steps: vec![State::Running, State::Waiting],
+        attempts: (1..=3).map(attempt).collect(),
+    }
+}
+
+fn creating(histories: &[RunHistory]) -> Changes {
+    let mut changes = Changes::default();
+    for RunHistory { run, plan, steps, attempts } in histories {
+        changes.runs.insert(run.id, run.clone());
+        changes.plans.insert(run.id, plan.clone());
+        changes.steps.insert((run.id, 0), (plan.workflow.step(0).0.clone(), steps[0]));
+        changes.attempts.extend(attempts.iter().map(|attempt| (attempt.id, attempt.clone())));
+    }
+    changes
+}
+
+fn live_state_is_loaded_as_it_was_committed(database: &Database) {
+    let mut store = Store::open(&database.location).unwrap();
+    let [mut live, done] = [history(1, "a/x", State::Running), history(2, "a/x", State::Succeeded)];
+    let [kept, dropped] = ["kept", "dropped"].map(|name| Queue::named(name.parse().unwrap()));
+    let definition =
+        Definition { manifest: manifest(), uploads: Default::default(), version: 3, applied_at: Time(5) };
+    let mut changes = creating(&[live.clone(), done.clone()]);
+    changes.queues.extend([&kept, &dropped].map(|queue| (queue.name.clone(), Some(queue.clone()))));
+    changes.definitions.insert(manifest().path().unwrap(), Some(Arc::new(definition.clone())));
+    store.commit(&changes).unwrap();
+
+    (live.attempts[1].phase, live.steps[0], live.run.started_at) =
+        (Phase::Admitted, State::Failed, Some(Time(9)));
+    let mut changes = Changes { plans: Default::default(), ..creating(&[live.clone()]) };
+    changes.queues.insert(dropped.name, None);
+    store.commit(&changes).unwrap();
+
+    let mut store = Store::open(&database.location).unwrap();
+    let expected =
+        Snapshot { queues: vec![kept], definitions: vec![definition], runs: vec![live], last_run: 2 };
+    assert_eq!(store.load().unwrap(), expected);
+    assert_eq!(store.history(RunId(2)).unwrap(), Some(done));
+    assert_eq!(store.run_with_key("key of r2").unwrap(), Some(RunId(2)));
+    assert_eq!(store.run_with_key("another").unwrap(), None);
+    let page = store.attempts(RunId(2), 1, 1).unwrap();
+    assert_eq!(
+        page.iter().map(|attempt| attempt.id).collect::<Vec<_>>(),
+        [AttemptId { run: RunId(2), serial: 2 }]
+    );
+}
+
+fn runs_are_filtered_and_paged(database: &Database) {
+    let mut store = Store::open(&database.location).unwrap();
+    let runs = [
+        ("小売/x", State::Failed),
+        ("小売/etl/x", State::Running),
+        ("小売2/x", State::Failed),
+        ("%/y", State::Failed),
+    ];
+    let runs: Vec<_> = (1..).zip(runs).map(|(id, (path, state))| history(id, path, state)).collect();
+    store.commit(&creating(&runs)).unwrap();
+    let mut ids =
+        |filter, limit| store.runs(&filter, limit).unwrap().iter().map(|run| run.id.0).collect::<Vec<_>>();
+    let in_queue = |queue: &str| RunFilter { queue: queue.parse().ok(), ..RunFilter::default() };
+    assert_eq!(ids(RunFilter::default(), 3), [4, 3, 2]);
+    assert_eq!(ids(RunFilter { before: Some(RunId(2)), ..RunFilter::default() }, 3), [1]);
+    assert_eq!(ids(in_queue("小売"), 9), [2, 1]);
+    assert_eq!(ids(in_queue("%"), 9), [4]);
+    assert_eq!(ids(RunFilter { is_exact: true, ..in_queue("小売") }, 9), [1]);
+    assert_eq!(
+        ids(RunFilter { name: "x".parse().ok(), state: Some(State::Failed), ..RunFilter::default() }, 9),
+        [3, 1]
+    );
+}
+
+fn a_failed_commit_stores_nothing(database: &Database) {
+    let mut store = Store::open(&database.location).unwrap();
+    let mut runs = [history(1, "a/x", State::Running), history(2, "a/x", State::Running)];
+    runs[1].run.key = runs[0].run.key.clone();
+    assert!(store.commit(&creating(&runs)).is_err());
+    assert_eq!(store.load().unwrap(), Snapshot::default());
+    runs.iter_mut().for_each(|history| history.run.key = None);
+    store.commit(&creating(&runs)).unwrap();
+    assert_eq!(store.load().unwrap().runs, runs);
+}
+
+fn a_deleted_runs_id_is_not_used_again(database: &Database) {
+    let mut store = Store::open(&database.location).unwrap();
+    store.commit(&creating(&[history(1, "a/x", State::Failed), history(2, "a/x", State::Failed)])).unwrap();
+    for id in [2, 1, 99] {
+        store.commit(&Changes { deleted_runs: [RunId(id)].into(), ..Changes::default() }).unwrap();
+    }
+    assert_eq!(store.load().unwrap().last_run, 2);
+    assert_eq!((store.history(RunId(2)).unwrap(), store.attempts(RunId(2), 0, 9).unwrap()), (None, vec![]));
+}
+
+fn a_newer_format_is_refused(database: &Database) {
+    Store::open(&database.location).unwrap();
+    database.execute("UPDATE meta SET value = value + 1 WHERE name = 'format'");
+    let bytes = || {
+        if let neap_store::Location::Sqlite(path) = &database.location {
+            std::fs::read(path).ok()
+        } else {
+            None
+        }
+    };
+    let before = bytes();
+    for _ in 0..2 {
+        assert!(
+            matches!(Store::open(&database.location), Err(Error::NewerFormat { found }) if found == FORMAT + 1)
+        );
+    }
+    assert!(bytes() == before);
+}
