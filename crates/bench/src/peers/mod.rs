@@ -1,0 +1,51 @@
+//! The systems that Neap is compared with. Where there is a choice, they get the setting that suits them.
+
+pub mod hyperqueue;
+pub mod nomad;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+#[derive(Clone, Copy)]
+pub enum Peer {
+    HyperQueue,
+    Nomad,
+}
+
+impl Peer {
+    pub fn ensure_installed(self, tools: &Path) -> Result<()> {
+        let directory = self.directory(tools);
+        let marker = directory.join("ready");
+        if marker.exists() {
+            return Ok(());
+        }
+        eprintln!("Installing {}", directory.display());
+        if directory.exists() {
+            fs::remove_dir_all(&directory).context("cannot remove an unfinished installation")?;
+        }
+        match self {
+            Self::HyperQueue => hyperqueue::install(&directory)?,
+            Self::Nomad => nomad::install(&directory)?,
+        }
+        Ok(fs::write(marker, "")?)
+    }
+
+    fn directory(self, tools: &Path) -> PathBuf {
+        tools.join(match self {
+            Self::HyperQueue => format!("hyperqueue-{}", hyperqueue::VERSION),
+            Self::Nomad => format!("nomad-{}", nomad::VERSION),
+        })
+    }
+}
+
+pub fn conditions() -> String {
+    format!(
+        "Neap syncs its state and captures output. The peers discard output: HyperQueue {} is its Python wheel, \
+         in one process with no journal, and Nomad {} is one unprivileged agent. \
+         A peer's ratio is to the same baseline.",
+        hyperqueue::VERSION,
+        nomad::VERSION
+    )
+}
