@@ -10,6 +10,8 @@ pub struct Run {
     pub id: RunId,
     pub name: Name,
     pub queue: QueuePath,
+    /// Who submitted it.
+    pub user: Name,
     pub state: State,
     /// Why none of its tasks is running, if it has not ended.
     pub waiting: Option<String>,

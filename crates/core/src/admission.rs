@@ -6,8 +6,8 @@ use indexmap::IndexMap;
 use neap_model::{Plan, Run};
 use neap_spark::LocalSize;
 use neap_spec::{
-    Caller, Cpu, Invalid, Manifest, Memory, Overrides, Problem, Queue, QueuePath, Resources, RunId, State,
-    Task, Time, Uploads, limits,
+    Caller, Cpu, Invalid, Manifest, Memory, Name, Overrides, Problem, Queue, QueuePath, Resources, RunId,
+    State, Task, Time, Uploads, limits,
 };
 
 use crate::catalog::QueueDraft;
@@ -26,6 +26,7 @@ pub enum Target {
 #[derive(Clone, Debug)]
 pub struct Submission {
     pub target: Target,
+    pub user: Name,
     /// Applied along with it.
     pub queues: Vec<Queue>,
     pub queue: Option<QueuePath>,
@@ -152,6 +153,7 @@ impl Core {
             id: RunId(self.last_run + 1),
             name: workflow.name.clone(),
             queue: workflow.queue.clone(),
+            user: submission.user.clone(),
             state: State::Waiting,
             created_at: now,
             started_at: None,

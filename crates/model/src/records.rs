@@ -23,6 +23,8 @@ pub struct Run {
     pub id: RunId,
     pub name: Name,
     pub queue: QueuePath,
+    /// Who submitted it.
+    pub user: Name,
     pub state: State,
     pub created_at: Time,
     pub started_at: Option<Time>,

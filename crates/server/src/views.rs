@@ -10,6 +10,7 @@ pub(crate) fn summary(run: &Run) -> api::Run {
         id: run.id,
         name: run.name.clone(),
         queue: run.queue.clone(),
+        user: run.user.clone(),
         state: run.state,
         waiting: None,
         cause: run.stop.filter(|_| run.state != State::Succeeded),

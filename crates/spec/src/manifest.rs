@@ -162,6 +162,14 @@ impl<T> ManifestFile<T> {
             file.manifests.extend(manifest.map(|manifest| (number, manifest)));
             file.problems.extend(problems.into_iter().map(|problem| problem.in_document(number)));
         }
+        // Text that was copied from a web page looks right, and fails in ways that do not point to the cause.
+        if let Some(at) = file.text.find('\u{a0}').filter(|_| !file.problems.is_empty()) {
+            let problem = Invalid::new("this is a no-break space, which YAML does not take for a space");
+            file.problems.push(Problem {
+                bytes: Some(at..at + 2),
+                ..problem.hint("replace each with a plain one").at::<&str>([])
+            });
+        }
         file
     }
 

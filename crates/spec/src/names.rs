@@ -34,6 +34,11 @@ written_as_text!(FullPath, "retail/etl/nightly");
 written_as_text!(RunId, "r42");
 
 impl Name {
+    /// The user who has the home's own token.
+    pub fn owner() -> Self {
+        Self("owner".into())
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }

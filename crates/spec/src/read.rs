@@ -98,7 +98,9 @@ impl<'a> Field<'a> {
     }
 
     pub fn number(&self, range: RangeInclusive<u32>) -> Option<u32> {
-        let number = self.text()?.trim().parse().ok().filter(|number| range.contains(number));
+        let text = self.text()?.trim();
+        let number =
+            text.strip_suffix(".0").unwrap_or(text).parse().ok().filter(|number| range.contains(number));
         let allowed = format!("give one from {} to {}", range.start(), range.end());
         number.or_else(|| self.mismatch("a whole number in range", &allowed))
     }

@@ -25,6 +25,9 @@ written_as_text!(Weight, "2");
 /// Splits `1.5 Gi` into its number and its unit.
 fn number_and_unit(text: &str) -> Option<(f64, &str)> {
     let text = text.trim();
+    if let Some(number) = text.parse().ok().filter(|number: &f64| number.is_finite() && *number >= 0.0) {
+        return Some((number, ""));
+    }
     let (number, unit) =
         text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
     Some((number.parse().ok()?, unit.trim_start()))
@@ -158,7 +161,9 @@ mod tests {
 
     #[test]
     fn cpu_is_cores_or_millicores() {
-        for (text, millicores) in [("2", 2000), ("0.5", 500), (".5", 500), ("500m", 500), ("0.0001", 1)] {
+        for (text, millicores) in
+            [("2", 2000), ("0.5", 500), (".5", 500), ("5e-1", 500), ("500m", 500), ("0.0001", 1)]
+        {
             assert_eq!(text.parse(), Ok(Cpu(millicores)));
         }
         for text in ["two", "0,5", "-1", "2M", "NaN", "1.2.3"] {

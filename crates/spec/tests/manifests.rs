@@ -140,6 +140,11 @@ fn mistakes_are_named() {
         );
     }
     assert!(problems(b"kind: Job\nname: caf\xe9\n")[0].starts_with("2:10 this is not UTF-8"));
+    assert!(
+        problems("kind: Job\nname:\u{a0}a\nrun: x")
+            .iter()
+            .any(|found| found.contains("2:6 this is a no-break"))
+    );
     assert!(problems("# empty\n")[0].contains("holds no manifest"));
 }
 

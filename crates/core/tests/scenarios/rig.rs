@@ -111,6 +111,7 @@ impl Rig {
     pub fn try_submit(&mut self, text: &str, params: &[(&str, &str)]) -> Result<RunId, Refusal> {
         let submission = Submission {
             target: Target::Given(manifests(text).remove(0).into(), Default::default()),
+            user: neap_spec::Name::owner(),
             queues: Vec::new(),
             queue: None,
             params: params.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect(),

@@ -287,6 +287,7 @@ impl<'p> Supervisor<'p> {
         }
         let mut due = BTreeSet::new();
         for (id, task) in &mut self.memory.running {
+            task.write_ends = None;
             if task.is_watched() {
                 due.insert(self.memory_checked_at + AGAIN);
                 if checks_memory

@@ -38,6 +38,9 @@ pub struct Task {
     pub cgroup: Option<Cgroup>,
     /// Its stdout, its stderr and its cgroup's alarm, each until it closes.
     pub descriptors: [Option<Descriptor>; 3],
+    /// The task's ends of its pipes, held while it is young, so that a short task wakes the keeper only by its exit.
+    #[serde(skip)]
+    pub write_ends: Option<[OwnedFd; 2]>,
     pub log: Writer,
     pub has_news: bool,
     /// How its first process ended, once it has.
@@ -79,7 +82,7 @@ impl Task {
     pub fn start(spawn: Spawn, setting: Setting) -> Result<Self, Ending> {
         let at = Time::now();
         let alarm = setting.cgroup.as_ref().and_then(Cgroup::alarm);
-        let (pid, [stdout, stderr]) = start_process(&spawn, &setting).map_err(|error| {
+        let (pid, [stdout, stderr], write_ends) = start_process(&spawn, &setting).map_err(|error| {
             setting.cgroup.iter().for_each(Cgroup::remove);
             failure_to_start(&spawn, &error)
         })?;
@@ -92,6 +95,7 @@ impl Task {
             memory_limit: spawn.memory_limit,
             cgroup: setting.cgroup,
             descriptors: [Some(stdout), Some(stderr), alarm].map(|descriptor| descriptor.map(Descriptor)),
+            write_ends: Some(write_ends),
             log: Writer::new(spawn.log, spawn.rotation, Position::default()),
             has_news: false,
             exit: None,
@@ -166,7 +170,7 @@ impl Task {
     }
 }
 
-fn start_process(spawn: &Spawn, setting: &Setting) -> io::Result<(u32, [OwnedFd; 2])> {
+fn start_process(spawn: &Spawn, setting: &Setting) -> io::Result<(u32, [OwnedFd; 2], [OwnedFd; 2])> {
     let name = spawn.arguments.first().map_or("", String::as_str);
     let program = find_program(name, &spawn.environment, &spawn.directory).ok_or(Errno::NOENT)?;
     let arguments = spawn.arguments.iter().map(|argument| CString::new(argument.as_str()));
@@ -183,7 +187,7 @@ fn start_process(spawn: &Spawn, setting: &Setting) -> io::Result<(u32, [OwnedFd;
         ledger: setting.ledger,
         open_files: setting.open_files,
     })?;
-    Ok((pid, [stdout, stderr]))
+    Ok((pid, [stdout, stderr], [stdout_end, stderr_end]))
 }
 
 /// With the exit codes that a shell gives.

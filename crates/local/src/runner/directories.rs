@@ -1,9 +1,11 @@
-//! Tasks' directories. Making and removing one costs ten times a rename, so those left empty are used again.
+//! Tasks' directories. Making and removing one costs ten times a rename, so those left untouched are used again.
 
+use std::collections::HashMap;
 use std::fs;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
 use neap_model::AttemptId;
 
@@ -11,60 +13,74 @@ use crate::Places;
 
 pub const LOG_DIRECTORY: &str = "logs";
 const PARTS: [&str; 2] = ["work", LOG_DIRECTORY];
+const SPARE_PREFIX: &str = "spare-";
 const MOST_SPARES: usize = 64;
 
 pub struct Directories {
     places: Places,
-    spares: usize,
-    /// What a new directory's mode is. One that a task has changed is not used again.
-    mode: u32,
+    spares: Vec<Stamp>,
+    /// How each directory in use looked as it was handed out.
+    stamps: HashMap<AttemptId, Stamp>,
 }
 
-pub fn is_empty(directory: &Path) -> bool {
-    fs::read_dir(directory).is_ok_and(|mut entries| entries.next().is_none())
+/// The mode and time of change of a task's directory and of its parts.
+///
+/// A new directory is dated to 1970, so that any change shows, however coarse the file system's clock is.
+#[derive(PartialEq)]
+struct Stamp([(u32, i64); 3]);
+
+impl Stamp {
+    fn of(directory: &Path) -> io::Result<Self> {
+        let look = |path: &Path| fs::symlink_metadata(path).map(|found| (found.mode(), found.mtime()));
+        Ok(Self([look(directory)?, look(&directory.join(PARTS[0]))?, look(&directory.join(PARTS[1]))?]))
+    }
 }
 
 impl Directories {
     pub fn open(places: Places) -> io::Result<Self> {
-        let spares = places.tasks().join("spare");
-        _ = fs::remove_dir_all(&spares);
-        fs::create_dir_all(&spares)?;
-        Ok(Self { mode: fs::metadata(spares)?.mode(), places, spares: 0 })
+        fs::create_dir_all(places.tasks())?;
+        let directories = Self { places, spares: Vec::new(), stamps: HashMap::new() };
+        (0..MOST_SPARES).for_each(|spare| _ = fs::remove_dir_all(directories.spare(spare)));
+        Ok(directories)
     }
 
     fn spare(&self, number: usize) -> PathBuf {
-        self.places.tasks().join(format!("spare/{number}"))
+        self.places.tasks().join(format!("{SPARE_PREFIX}{number}"))
     }
 
     /// An empty one, whatever an interrupted preparation left there.
     pub fn create(&mut self, attempt: AttemptId) -> io::Result<()> {
         let directory = self.places.task(attempt);
-        if let Some(spare) = self.spares.checked_sub(1) {
-            self.spares = spare;
-            if fs::rename(self.spare(spare), &directory).is_ok() {
-                return Ok(());
+        let stamp = match self.spares.pop() {
+            Some(stamp) if fs::rename(self.spare(self.spares.len()), &directory).is_ok() => stamp,
+            _ => {
+                _ = fs::remove_dir_all(&directory);
+                let parts = PARTS.map(|part| directory.join(part));
+                parts.iter().try_for_each(fs::create_dir_all)?;
+                for folder in parts.iter().chain([&directory]) {
+                    fs::File::open(folder)?.set_modified(SystemTime::UNIX_EPOCH + Duration::from_secs(1))?;
+                }
+                Stamp::of(&directory)?
             }
-        }
-        _ = fs::remove_dir_all(&directory);
-        PARTS.iter().try_for_each(|part| fs::create_dir_all(directory.join(part)))
+        };
+        self.stamps.insert(attempt, stamp);
+        Ok(())
     }
 
-    /// Takes the directory away if the task left no trace in it.
-    pub fn recycle(&mut self, attempt: AttemptId) {
+    /// Takes the directory away if the task left no trace in it, and says whether it did.
+    pub fn recycle(&mut self, attempt: AttemptId) -> bool {
         let directory = self.places.task(attempt);
-        let is_as_new = |part: &&str| {
-            let part = directory.join(part);
-            fs::symlink_metadata(&part).is_ok_and(|found| found.mode() == self.mode) && is_empty(&part)
-        };
-        if !PARTS.iter().all(is_as_new)
-            || !fs::read_dir(&directory).is_ok_and(|entries| entries.count() == PARTS.len())
-        {
-            return;
-        }
-        if self.spares < MOST_SPARES && fs::rename(&directory, self.spare(self.spares)).is_ok() {
-            self.spares += 1;
+        let is_untouched = |stamp: &Stamp| Stamp::of(&directory).is_ok_and(|now| now == *stamp);
+        let Some(stamp) = self.stamps.remove(&attempt).filter(is_untouched) else { return false };
+        if self.spares.len() < MOST_SPARES && fs::rename(&directory, self.spare(self.spares.len())).is_ok() {
+            self.spares.push(stamp);
         } else {
             _ = fs::remove_dir_all(directory);
         }
+        true
+    }
+
+    pub fn forget(&mut self, attempt: AttemptId) {
+        self.stamps.remove(&attempt);
     }
 }

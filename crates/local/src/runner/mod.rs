@@ -18,7 +18,7 @@ use neap_spec::{Cause, Name, Resources, Time};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 use tokio::task::{AbortHandle, JoinSet};
 
-use self::directories::{Directories, LOG_DIRECTORY};
+use self::directories::Directories;
 use self::link::Link;
 use self::stager::Stager;
 use crate::Places;
@@ -141,6 +141,7 @@ impl Runner {
             Order::Stop(id) => self.stop(id, link),
             Order::Release(id) => {
                 self.tasks.remove(&id);
+                self.directories.forget(id);
                 link.send(&ToKeeper::Release(id));
             }
         }
@@ -249,9 +250,7 @@ impl Runner {
                 self.stager.report(Report::Wrote(id));
             }
             (Some(task), Status::Ended { ending, log_end }) => {
-                let log_directory = self.stager.config.places.task(id).join(LOG_DIRECTORY);
-                if task.launch.outputs.is_empty() && directories::is_empty(&log_directory) {
-                    self.directories.recycle(id);
+                if task.launch.outputs.is_empty() && self.directories.recycle(id) {
                     return self.end(id, ending);
                 }
                 let (stager, launch) = (self.stager.clone(), task.launch.clone());

@@ -99,7 +99,7 @@ impl App {
         };
         let queues = request.queues.iter().enumerate().map(queue).collect::<Result<_>>()?;
         let api::Submission { queue, params, overrides, caller, key, .. } = request;
-        Ok(Submission { target, queues, queue, params, overrides, caller, key })
+        Ok(Submission { target, user: spec::Name::owner(), queues, queue, params, overrides, caller, key })
     }
 }
 

@@ -36,7 +36,7 @@ fn history(id: u64, path: &str, state: State) -> RunHistory {
     let (id, time, size) =
         (RunId(id), "2027-01-02T08:30:00.000001Z", json!({"cpu": "0.5", "memory": "128Mi"}));
     let run: Run = from_value(json!({
-        "id": id, "name": name, "queue": queue, "state": state, "created_at": time, "key": format!("key of {id}"),
+        "id": id, "name": name, "queue": queue, "user": "ann", "state": state, "created_at": time, "key": format!("key of {id}"),
     }))
     .unwrap();
     let plan: Plan = from_value(json!({
