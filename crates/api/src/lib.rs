@@ -9,8 +9,10 @@ mod transcript;
 pub use client::{Client, Error, Events};
 pub use events::{Event, Output};
 pub use objects::{
-    Action, Applied, Attempt, Definition, Failure, Info, Node, Preview, PreviewStep, Queue, Reason, Run,
-    Step, Why,
+    Action, Applied, Attempt, Definition, Failure, Holder, Info, Node, Pool, Preview, PreviewStep, Queue,
+    Reason, Run, Step, Why,
 };
-pub use requests::{ApplyRequest, Detail, Document, RunQuery, StopRequest, Submission, WatchQuery};
+pub use requests::{
+    ApplyRequest, CordonRequest, Detail, Document, RunQuery, StopRequest, Submission, WatchQuery,
+};
 pub use transcript::{Layout, Piece, Transcript};

@@ -1,7 +1,9 @@
 //! What the server answers with.
 
+use std::collections::BTreeMap;
+
 use indexmap::IndexMap;
-use neap_spec::{Cause, Limit, Manifest, Name, Problem, QueuePath, Resources, RunId, State, Time, Weight};
+use neap_spec::{Cause, Manifest, Name, Problem, QueuePath, Resources, RunId, State, Time};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -52,6 +54,10 @@ pub struct Attempt {
     pub message: Option<String>,
     pub node: Name,
     pub pid: Option<u32>,
+    /// The ids of the named resources that it holds.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schema(value_type = IndexMap<String, Vec<String>>)]
+    pub devices: BTreeMap<Name, Vec<String>>,
     /// When its process started; until there is one, when it was admitted.
     pub started_at: Time,
     pub ended_at: Option<Time>,
@@ -63,7 +69,9 @@ impl Attempt {
     /// How it ended, for people.
     pub fn verdict(&self) -> String {
         match (self.cause, &self.message, self.exit_code) {
-            (Some(Cause::Start | Cause::Outputs | Cause::Signal), Some(message), _) => message.clone(),
+            (Some(Cause::Start | Cause::Outputs | Cause::Signal | Cause::Gang), Some(message), _) => {
+                message.clone()
+            }
             (Some(cause), Some(message), _) => format!("{cause}: {message}"),
             (Some(Cause::Timeout), None, _) => "timeout: it ran out of time".into(),
             (Some(cause), None, _) => cause.to_string(),
@@ -92,6 +100,25 @@ pub struct Reason {
     pub reason: String,
     /// What would help.
     pub hint: Option<String>,
+    /// Those that hold most of the room that it waits for.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub holders: Vec<Holder>,
+    /// Its place in its queue's line, from 1: among tasks, or among runs under `max_running_runs`.
+    pub place: Option<u64>,
+    /// Whether room is being kept for it as it frees.
+    pub has_reservation: bool,
+    /// From timeouts and past durations, where those are known.
+    pub estimated_start: Option<Time>,
+    /// When others will be evicted for its queue or its priority.
+    pub reclaims_at: Option<Time>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Holder {
+    /// Absent, as is `queue`, for work that the caller may not see.
+    pub run: Option<RunId>,
+    pub queue: Option<QueuePath>,
+    pub resources: Resources,
 }
 
 /// What a submission would do.
@@ -101,6 +128,8 @@ pub struct Preview {
     pub queue: QueuePath,
     pub params: IndexMap<String, String>,
     pub steps: Vec<PreviewStep>,
+    /// What its first steps would wait for. Empty if they would start at once.
+    pub reasons: Vec<Reason>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -115,10 +144,10 @@ pub struct PreviewStep {
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[schema(as = QueueStatus)]
 pub struct Queue {
-    /// Its full path.
-    pub name: QueuePath,
-    pub max: Limit,
-    pub weight: Weight,
+    #[serde(flatten)]
+    pub spec: neap_spec::Queue,
+    /// What its guarantee comes to, on the nodes that there are now.
+    pub guaranteed: Resources,
     /// By it and the queues beneath it, as is `waiting`.
     pub used: Resources,
     /// Tasks that wait for room.
@@ -140,6 +169,23 @@ pub struct Node {
     pub name: Name,
     pub size: Resources,
     pub used: Resources,
+    pub labels: BTreeMap<String, String>,
+    pub taints: Vec<String>,
+    pub pools: Vec<Name>,
+    pub cordoned: bool,
+    /// It has failed tasks that other nodes did not.
+    pub set_aside_until: Option<Time>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[schema(as = PoolStatus)]
+pub struct Pool {
+    #[serde(flatten)]
+    pub spec: neap_spec::Pool,
+    pub is_open: bool,
+    /// When it next opens or closes.
+    pub changes_at: Option<Time>,
+    pub members: Vec<Name>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

@@ -55,6 +55,16 @@ pub struct StopRequest {
     pub all: bool,
 }
 
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct CordonRequest {
+    /// Whether it is to take no new tasks.
+    pub cordoned: bool,
+    /// Also evicts those that it has.
+    #[serde(default)]
+    pub drain: bool,
+}
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
 #[serde(default, deny_unknown_fields)]
 #[into_params(parameter_in = Query)]

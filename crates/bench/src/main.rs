@@ -11,6 +11,7 @@ mod overhead;
 mod peers;
 mod processes;
 mod report;
+mod scheduler;
 mod timing;
 
 use std::path::{self, PathBuf};
@@ -23,7 +24,7 @@ use clap::builder::PossibleValuesParser;
 use crate::benchmark::{Benchmark, Setting};
 
 /// Each group is a module.
-const GROUPS: &[&[Benchmark]] = &[overhead::BENCHMARKS];
+const GROUPS: &[&[Benchmark]] = &[overhead::BENCHMARKS, scheduler::BENCHMARKS];
 
 /// Measures Neap beside baselines and peers, and prints a Markdown table
 #[derive(Parser)]

@@ -127,6 +127,21 @@ Tasks get SIGTERM, and SIGKILL after their `grace` (10s by default).")]
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,
     },
+    /// Replay history or a trace against other queues, pools or nodes
+    #[command(after_help = "Examples:
+  neap sim --with more-nodes.yaml                 this server's last week, as it was and with the changes
+  neap sim week.yaml --with night-pool.yaml       a trace file; no server is needed
+  neap sim --since 1d --print-trace > day.yaml")]
+    Sim(Sim),
+    /// Have a node take no new tasks
+    #[command(after_help = "Examples:\n  neap cordon local")]
+    Cordon { node: Name },
+    /// Cordon a node, and evict its tasks; they run again, at no cost to their retries
+    #[command(after_help = "Examples:\n  neap drain local")]
+    Drain { node: Name },
+    /// Have a node take tasks again
+    #[command(after_help = "Examples:\n  neap uncordon local")]
+    Uncordon { node: Name },
     /// Show the server's address, process and version
     #[command(after_help = "Examples:\n  neap info -o json")]
     Info,
@@ -188,6 +203,15 @@ pub struct Run {
     /// For each attempt: 90s or 2h
     #[arg(long, value_name = "DURATION")]
     pub timeout: Option<Period>,
+    /// For each task
+    #[arg(long, value_name = "N")]
+    pub gpu: Option<u32>,
+    /// Start all of a step's tasks together, or none
+    #[arg(long)]
+    pub gang: bool,
+    /// Higher goes first inside the queue, and may evict lower [default: 0]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    pub priority: Option<i32>,
     /// Names a command's run, or picks one of several in a file
     #[arg(long)]
     pub name: Option<Name>,
@@ -207,6 +231,8 @@ pub enum Kind {
     Workflows,
     #[value(alias = "queue")]
     Queues,
+    #[value(alias = "pool")]
+    Pools,
     #[value(alias = "node")]
     Nodes,
 }
@@ -262,6 +288,22 @@ pub struct Logs {
 }
 
 #[derive(Args)]
+pub struct Sim {
+    /// A trace; without one, the server's own history
+    #[arg(value_name = "FILE")]
+    pub trace: Option<PathBuf>,
+    /// Nodes, queues and pools that replace those of their names, and more arrivals; may be repeated
+    #[arg(long, value_name = "FILE")]
+    pub with: Vec<PathBuf>,
+    /// How much of the server's history
+    #[arg(long, value_name = "DURATION", default_value = "7d", conflicts_with = "trace")]
+    pub since: Period,
+    /// Print the server's history as a trace, and replay nothing
+    #[arg(long, conflicts_with_all = ["trace", "with"])]
+    pub print_trace: bool,
+}
+
+#[derive(Args)]
 #[command(args_conflicts_with_subcommands = true)]
 pub struct Server {
     #[command(subcommand)]
@@ -278,6 +320,9 @@ pub struct Server {
     /// Schedule as if the machine had this much memory
     #[arg(long, value_name = "SIZE")]
     pub memory: Option<Memory>,
+    /// Schedule this many GPUs, numbered from 0
+    #[arg(long, value_name = "N")]
+    pub gpu: Option<u16>,
     /// The settings file [default: config.yaml in the home, if it is there]
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,

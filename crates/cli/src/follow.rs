@@ -63,6 +63,12 @@ impl<'a> Follower<'a> {
 
     async fn wait_for_server(&mut self, error: Error) -> Result<()> {
         self.events = None;
+        if self.lost_at.is_none() {
+            crate::terminal::note(format!(
+                "the server has gone; {} is not affected, and this waits for it to be back",
+                self.id
+            ));
+        }
         let away = self.lost_at.get_or_insert_with(Instant::now).elapsed();
         if away > PATIENCE {
             bail!("{error}; {0} is not affected, and `neap wait {0}` takes it up again", self.id);

@@ -33,6 +33,10 @@ fn dispatch(Arguments { command, output }: Arguments) -> Result<Status> {
         Command::Logs(logs) => block_on(commands::logs::logs(logs, output)),
         Command::Why { run } => block_on(commands::runs::why(&run, output)),
         Command::Delete { kind, names } => block_on(commands::apply::delete(kind, &names, output)),
+        Command::Sim(sim) => block_on(commands::sim::sim(sim, output)),
+        Command::Cordon { node } => block_on(commands::nodes::cordon(&node, true, false, output)),
+        Command::Drain { node } => block_on(commands::nodes::cordon(&node, true, true, output)),
+        Command::Uncordon { node } => block_on(commands::nodes::cordon(&node, false, false, output)),
         Command::Info => block_on(commands::server::info(output)),
         Command::Token => block_on(commands::server::token(output)),
         Command::Server(server) => match server.command {
@@ -49,5 +53,9 @@ fn dispatch(Arguments { command, output }: Arguments) -> Result<Status> {
 }
 
 fn block_on(command: impl Future<Output = Result<Status>>) -> Result<Status> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(command)
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let status = runtime.block_on(command);
+    // A write to a reader that has stopped reading would never be over.
+    runtime.shutdown_background();
+    status
 }

@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 
 use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 use anyhow::Result;
+use neap_core::Room;
 use neap_server::Home;
-use neap_spec::{Manifest, ManifestFile, Problem, Queue, Resources, Settings, limits};
+use neap_spec::{Manifest, ManifestFile, Problem, Queue, Settings, limits};
 use serde::Serialize;
 
 use crate::connection::remote_url;
@@ -144,12 +145,12 @@ impl Manifests {
         let queues =
             self.all().filter_map(|(_, manifest)| manifest.as_queue()).map(|queue| (&queue.name, queue));
         let queues: std::collections::BTreeMap<_, _> = queues.collect();
-        let node = local_node();
+        let room = local_room();
         let (origins, manifests): (Vec<_>, Vec<_>) = self.all().unzip();
         let sizes = manifests.iter().enumerate().flat_map(|(number, manifest)| {
             let lineage = manifest.path().into_iter().flat_map(|path| path.queue.lineage());
             let lineage: Vec<&Queue> = lineage.filter_map(|path| queues.get(&path).copied()).collect();
-            neap_core::size_problems(manifest, &lineage, node)
+            neap_core::size_problems(manifest, &lineage, room.as_ref())
                 .into_iter()
                 .map(move |problem| problem.in_document(number))
         });
@@ -184,10 +185,10 @@ impl Manifests {
 }
 
 /// The size of the local server's node, whether it is running or not. A remote server's could be any.
-fn local_node() -> Resources {
-    let Some(home) = Home::locate().ok().filter(|_| remote_url().is_none()) else {
-        return Resources::UNLIMITED;
-    };
+fn local_room() -> Option<Room> {
+    let home = Home::locate().ok().filter(|_| remote_url().is_none())?;
     let running = home.address().filter(|address| address.pid.is_some()).map(|address| address.size);
-    running.unwrap_or_else(|| neap_server::node_size(&settings(&home.settings()).unwrap_or_default()))
+    let size = running
+        .unwrap_or_else(|| neap_server::local_node(&settings(&home.settings()).unwrap_or_default()).size);
+    Some(Room { largest: size.clone(), total: size })
 }

@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use neap_model::Definition;
-use neap_spec::{FullPath, Invalid, Manifest, Problem, Queue, QueuePath, Time, Uploads, limits, suggest};
+use neap_spec::{
+    Expiry, FullPath, Invalid, Manifest, Name, Pool, Problem, Queue, QueuePath, Time, Uploads, limits,
+    suggest,
+};
 
 use crate::{Core, Refusal, admission};
 
@@ -12,6 +15,7 @@ use crate::{Core, Refusal, admission};
 pub struct Catalog {
     pub queues: BTreeMap<QueuePath, Queue>,
     pub definitions: BTreeMap<FullPath, Arc<Definition>>,
+    pub pools: BTreeMap<Name, Pool>,
 }
 
 /// What `apply` does to one thing.
@@ -93,17 +97,27 @@ impl Catalog {
     }
 }
 
+/// "In two hours" is counted from when it is applied.
+pub(crate) fn fix_expiry(queue: &mut Queue, now: Time) {
+    queue.expires = queue.expires.map(|expiry| Expiry::At(expiry.time(now)));
+}
+
 impl Core {
     /// Creates or updates all of the documents, or none.
     pub fn apply(
         &mut self,
-        documents: Vec<(Manifest, Uploads)>,
+        mut documents: Vec<(Manifest, Uploads)>,
         dry_run: bool,
         now: Time,
     ) -> Result<Vec<Applied>, Refusal> {
+        for (manifest, _) in &mut documents {
+            if let Manifest::Queue(queue) = manifest {
+                fix_expiry(queue, now);
+            }
+        }
         let draft =
             QueueDraft::new(&self.catalog, documents.iter().filter_map(|(manifest, _)| manifest.as_queue()));
-        let problems = self.problems_applying(&documents, &draft);
+        let problems = self.problems_applying(&documents, &draft, now);
         if !problems.is_empty() {
             return Err(Refusal::Invalid(problems));
         }
@@ -111,6 +125,13 @@ impl Core {
         let queues = draft.changed;
         let mut applied: Vec<_> = queues.values().map(|queue| self.queue_change(queue)).collect();
         for (manifest, uploads) in documents {
+            if let Manifest::Pool(pool) = &manifest {
+                let before = self.catalog.pools.get(&pool.name).cloned().map(Manifest::Pool);
+                if !dry_run && before.as_ref() != Some(&manifest) {
+                    self.store_pool(pool.clone());
+                }
+                applied.push(Applied { before, after: manifest.clone(), files_differ: false });
+            }
             let Some(path) = manifest.path() else { continue };
             let stored = self.catalog.definitions.get(&path);
             let change = Applied {
@@ -132,17 +153,51 @@ impl Core {
         Ok(applied)
     }
 
-    fn problems_applying(&self, documents: &[(Manifest, Uploads)], draft: &QueueDraft) -> Vec<Problem> {
-        let definitions = documents.iter().enumerate().filter(|(_, (manifest, _))| manifest.path().is_some());
-        let refused = definitions.flat_map(|(number, (manifest, uploads))| {
-            let problems =
-                admission::check(manifest, uploads, draft, self.largest_node()).err().unwrap_or_default();
+    fn problems_applying(
+        &self,
+        documents: &[(Manifest, Uploads)],
+        draft: &QueueDraft,
+        now: Time,
+    ) -> Vec<Problem> {
+        let new_pools = documents.iter().filter_map(|(manifest, _)| {
+            if let Manifest::Pool(pool) = manifest { Some(&pool.name) } else { None }
+        });
+        let new_pools: Vec<_> = new_pools.collect();
+        let refused = documents.iter().enumerate().flat_map(|(number, (manifest, uploads))| {
+            let problems = match manifest {
+                Manifest::Queue(queue) => self.queue_problems(queue, &new_pools, now),
+                Manifest::Pool(_) => Vec::new(),
+                Manifest::Job(_) | Manifest::Workflow(_) => {
+                    admission::check(manifest, uploads, draft, &self.cluster.room).err().unwrap_or_default()
+                }
+            };
             problems.into_iter().map(move |problem| problem.in_document(number))
         });
         refused
             .chain(Manifest::duplicates(documents.iter().map(|(manifest, _)| manifest)))
             .take(limits::PROBLEMS)
             .collect()
+    }
+
+    pub(crate) fn queue_problems(&self, queue: &Queue, new_pools: &[&Name], now: Time) -> Vec<Problem> {
+        let known = || self.catalog.pools.keys().chain(new_pools.iter().copied());
+        let unknown = queue
+            .pools
+            .iter()
+            .enumerate()
+            .filter(|(_, pool)| !known().any(|other| other == *pool))
+            .map(|(at, pool)| {
+                let hint = format!(
+                    "apply a `kind: Pool` of that name first, or {}",
+                    suggest(pool.as_str(), known().map(Name::as_str))
+                );
+                Invalid::new(format!("there is no pool `{pool}`")).hint(hint).at(["pools", &at.to_string()])
+            });
+        let is_past = queue.expires.is_some_and(|expiry| expiry.time(now) <= now);
+        let past = is_past.then(|| {
+            Invalid::new("this time has passed").hint("give a later one, or a duration").at(["expires"])
+        });
+        unknown.take(limits::PROBLEMS).chain(past).collect()
     }
 
     pub(crate) fn queue_change(&self, queue: &Queue) -> Applied {
@@ -155,6 +210,7 @@ impl Core {
             if self.catalog.queues.insert(path.clone(), queue.clone()).as_ref() != Some(&queue) {
                 self.outside.effects.changes.queues.insert(path, Some(queue.clone()));
                 self.outside.scheduler.set_queue(queue);
+                self.review_catalog_soon();
             }
         }
     }

@@ -7,8 +7,8 @@ use neap_model::{Attempt, Input, Launch, Plan, Program, Run, SparkLaunch};
 use neap_spec::template::{self, param_variable};
 use neap_spec::{Command, Invalid, Name, RelativePath, limits};
 
-use crate::admission;
 use crate::run::LiveRun;
+use crate::sizes;
 
 /// The values that templates and `NEAP_` variables carry.
 struct Values<'a> {
@@ -88,6 +88,14 @@ impl LiveRun {
             ("NEAP_QUEUE", self.record.queue.to_string()),
             ("NEAP_CPU", attempt.resources.cpu.to_string()),
         ];
+        let devices = attempt.devices.iter().flat_map(|(resource, ids)| {
+            let ours = format!(
+                "NEAP_DEVICES_{}",
+                resource.as_str().to_uppercase().replace(|c: char| !c.is_alphanumeric(), "_")
+            );
+            let nvidias = (resource.as_str() == "gpu").then(|| "CUDA_VISIBLE_DEVICES".to_string());
+            [ours].into_iter().chain(nvidias).map(|variable| (variable, ids.join(",")))
+        });
         let uploads = task.sources().into_iter().filter_map(|(_, source)| self.plan.uploads.get(&source));
         Launch {
             attempt: attempt.id,
@@ -96,6 +104,7 @@ impl LiveRun {
             program: self.program(attempt.step, &values),
             env: users
                 .chain(values.variables())
+                .chain(devices)
                 .chain(ours.map(|(name, value)| (name.into(), value)))
                 .collect(),
             memory_limit: task.memory,
@@ -109,7 +118,7 @@ impl LiveRun {
     fn program(&self, position: usize, values: &Values) -> Program {
         let (name, step) = self.plan.workflow.step(position);
         if let (Some(spark), Ok((_, Some(size)))) =
-            (&step.task.spark, admission::size(&step.task, self.plan.ceiling))
+            (&step.task.spark, sizes::size(&step.task, &self.plan.ceiling, self.plan.default_task))
         {
             let mut spark = (**spark).clone();
             spark.args.iter_mut().chain(spark.conf.values_mut()).for_each(|text| *text = values.fill(text));

@@ -5,21 +5,29 @@
 //! it passes on the orders. After a failed commit it throws the `Core` away and restores another.
 
 mod admission;
+mod attempt;
 mod catalog;
+mod cluster;
+mod durations;
+mod gang;
+mod gate;
 mod launch;
 mod lifecycle;
 mod restore;
 mod run;
+mod sizes;
 mod why;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use neap_model::{AttemptId, Changes, Node, Order};
+use neap_model::{AttemptId, Changes, Order};
 use neap_sched::Scheduler;
-use neap_spec::{Name, Problem, QueuePath, Resources, RunId, Time};
+use neap_spec::{Problem, QueuePath, RunId, Time};
 
-pub use admission::{Submission, Target, size_problems, task_size};
+pub use admission::{Submission, Target};
 pub use catalog::{Applied, Catalog};
+pub use neap_sched::{Blocked, Explanation, Holder, NodeStatus, QueueStatus};
+pub use sizes::{Room, size_problems, task_size};
 pub use why::{StepWait, Waiting};
 
 use crate::run::LiveRun;
@@ -42,7 +50,8 @@ pub struct Effects {
 
 pub struct Core {
     catalog: Catalog,
-    nodes: BTreeMap<Name, Node>,
+    cluster: cluster::Cluster,
+    gate: gate::Gate,
     runs: BTreeMap<RunId, LiveRun>,
     last_run: u64,
     outside: Outside,
@@ -52,6 +61,8 @@ pub struct Core {
 #[derive(Default)]
 struct Outside {
     scheduler: Scheduler,
+    durations: durations::Durations,
+    devices: cluster::DevicesInUse,
     timers: BTreeSet<(Time, Timer)>,
     effects: Effects,
 }
@@ -61,6 +72,7 @@ enum Timer {
     RunTimeout(RunId),
     AttemptTimeout(AttemptId),
     Retry { run: RunId, step: usize, index: u32 },
+    GangRetry { run: RunId, gang: usize },
 }
 
 impl Core {
@@ -68,19 +80,12 @@ impl Core {
         &self.catalog
     }
 
-    /// What a queue and those beneath it hold, and how many tasks wait in them.
-    pub fn usage(&self, queue: &QueuePath) -> (Resources, u64) {
-        self.outside.scheduler.usage(queue)
+    pub fn queue_status(&self, queue: &QueuePath) -> QueueStatus {
+        self.outside.scheduler.queue_status(queue)
     }
 
-    /// Each node with its size and what is held on it.
-    pub fn nodes(&self) -> impl Iterator<Item = (&Name, Resources, Resources)> {
+    pub fn nodes(&self) -> impl Iterator<Item = NodeStatus<'_>> {
         self.outside.scheduler.nodes()
-    }
-
-    /// False until a runner has answered `Adopt`. Until then no size can be judged.
-    pub fn knows_nodes(&self) -> bool {
-        !self.nodes.is_empty()
     }
 
     /// The runs that have not ended.
@@ -90,7 +95,8 @@ impl Core {
 
     /// When `settle` must next be called, if nothing else happens first.
     pub fn next_timer(&self) -> Option<Time> {
-        self.outside.timers.first().map(|(at, _)| *at)
+        let own = self.outside.timers.first().map(|(at, _)| *at);
+        [own, self.cluster.review_at, self.outside.scheduler.next_timer()].into_iter().flatten().min()
     }
 
     /// What has changed since the effects were last taken.

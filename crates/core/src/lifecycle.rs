@@ -1,8 +1,10 @@
 //! What moves runs on: reports from runners, cancellation, timers and grants.
 
 use neap_model::{Order, Report};
+use neap_sched::{Decision, Eviction};
 use neap_spec::{Cause, RunId, Time};
 
+use crate::gate::Counts;
 use crate::run::LiveRun;
 use crate::{Core, Outside, Refusal, Timer};
 
@@ -13,10 +15,7 @@ impl Core {
     /// A report that is late or repeated changes nothing.
     pub fn report(&mut self, report: Report, now: Time) {
         match report {
-            Report::Node(node) => {
-                self.outside.scheduler.set_node(node.name.clone(), node.size);
-                self.nodes.insert(node.name.clone(), node);
-            }
+            Report::Node(node) => self.set_node(node),
             Report::Started(id, start) => {
                 self.change(id.run, |run, outside| run.started(id.serial, start, outside))
             }
@@ -52,28 +51,67 @@ impl Core {
                     self.change(id, |run, outside| run.stop(Cause::Timeout, now, outside))
                 }
                 Timer::AttemptTimeout(id) => {
-                    self.change(id.run, |run, outside| run.stop_attempt(id.serial, Cause::Timeout, outside));
+                    self.change(id.run, |run, outside| {
+                        run.stop_attempt(id.serial, Cause::Timeout, None, None, outside)
+                    });
+                }
+                Timer::GangRetry { run, gang } => {
+                    self.change(run, |run, outside| run.retry_gang(gang, outside))
                 }
                 Timer::Retry { run, step, index } => {
                     self.change(run, |run, outside| run.retry(step, index, outside))
                 }
             }
         }
-        for _ in 0..GRANTS_IN_A_PASS {
-            let Some(grant) = self.outside.scheduler.grant() else { return false };
-            let run =
-                self.runs.get_mut(&grant.ticket.run).expect("a run withdraws its requests before it ends");
-            run.admit(grant.ticket.step, &self.nodes[&grant.node], now, &mut self.outside);
+        if self.cluster.review_at.is_some_and(|at| at <= now) {
+            self.review_catalog(now);
         }
-        true
+        self.open_gates();
+        let decisions = self.outside.scheduler.schedule(now, GRANTS_IN_A_PASS);
+        // A gang that has started asks for its elastic part, which takes another pass.
+        let has_gang = decisions.iter().any(|decision| matches!(decision, Decision::Start { ticket, .. } if ticket.role == neap_sched::Role::Gang));
+        let has_more = has_gang || decisions.len() >= GRANTS_IN_A_PASS;
+        decisions.into_iter().for_each(|decision| self.carry_out(decision, now));
+        has_more
+    }
+
+    fn carry_out(&mut self, decision: Decision, now: Time) {
+        match decision {
+            Decision::Start { ticket, step, node, hold } => {
+                let run =
+                    self.runs.get_mut(&ticket.run).expect("a run withdraws its requests before it ends");
+                let before = Counts::of(run);
+                run.admit(step, ticket.role, &self.cluster.nodes[&node], hold, now, &mut self.outside);
+                self.gate.recount(&run.record.queue, before, Counts::of(run));
+            }
+            Decision::Evict { run, hold, grace, reason } => self.change(run, |run, outside| {
+                let message = match &reason {
+                    // One tenant is not told another's queues.
+                    Eviction::Guarantee(queue)
+                        if queue.lineage().last() != run.record.queue.lineage().last() =>
+                    {
+                        "another queue took back its guarantee".into()
+                    }
+                    reason => reason.to_string(),
+                };
+                run.serials.get(&hold).copied().inspect(|serial| {
+                    run.stop_attempt(*serial, Cause::Preempted, Some(message), Some(grace), outside)
+                });
+            }),
+        }
     }
 
     /// A run leaves memory as soon as it has ended.
-    fn change(&mut self, id: RunId, change: impl FnOnce(&mut LiveRun, &mut Outside)) {
+    pub(crate) fn change(&mut self, id: RunId, change: impl FnOnce(&mut LiveRun, &mut Outside)) {
         let Some(run) = self.runs.get_mut(&id) else { return };
+        let before = Counts::of(run);
         change(run, &mut self.outside);
+        self.gate.recount(&run.record.queue, before, Counts::of(run));
         if run.record.state.has_ended() {
-            self.runs.remove(&id);
+            if self.cluster.expired.iter().any(|queue| run.record.queue.is_within(queue)) {
+                self.review_catalog_soon();
+            }
+            self.let_out(id);
         }
     }
 }

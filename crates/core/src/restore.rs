@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use neap_model::{Order, RunHistory, Snapshot, Wanted};
-use neap_spec::{Queue, State};
+use neap_model::{Attempt, Order, RunHistory, Snapshot, Wanted};
+use neap_sched::Running;
+use neap_spec::{Cause, Queue, State};
 
+use crate::gang::Round;
 use crate::run::LiveRun;
 use crate::{Catalog, Core, Outside};
 
@@ -17,27 +19,40 @@ impl Core {
         let queues = [Queue::default()].into_iter().chain(snapshot.queues);
         catalog.queues.extend(queues.map(|queue| (queue.name.clone(), queue)));
         catalog.queues.values().for_each(|queue| outside.scheduler.set_queue(queue.clone()));
+        catalog.pools.extend(snapshot.pools.into_iter().map(|pool| (pool.name.clone(), pool)));
+        snapshot.cordoned.iter().for_each(|node| outside.scheduler.set_cordoned(node, true));
+        outside.durations.0.extend(snapshot.durations);
         for definition in snapshot.definitions {
             catalog.definitions.extend(definition.manifest.path().map(|path| (path, Arc::new(definition))));
         }
+        let (cluster, gate, runs) = Default::default();
+        let mut core = Self { catalog, cluster, gate, runs, last_run: snapshot.last_run, outside };
+        core.review_catalog_soon();
 
-        let (mut runs, mut wanted) = (BTreeMap::new(), Vec::new());
-        for history in snapshot.runs {
-            let mut run = LiveRun::restore(history, &mut outside);
-            for attempt in run.attempts.clone().values() {
-                wanted.push(Wanted { launch: run.launch(attempt), is_stopping: attempt.stop.is_some() });
-            }
-            runs.insert(run.record.id, run);
+        // Those that have started come first, since they count against `max_running_runs` whatever it is now.
+        let (started, waiting): (Vec<_>, Vec<_>) =
+            snapshot.runs.into_iter().partition(|history| history.run.state == State::Running);
+        let mut wanted = Vec::new();
+        for history in started.into_iter().chain(waiting) {
+            let (run, live) = LiveRun::restore(history, &mut core.outside);
+            let id = run.record.id;
+            core.take_in(run);
+            core.change(id, |run, outside| {
+                wanted.extend(live.into_iter().map(|attempt| run.adopt(attempt, outside)))
+            });
         }
-        outside.effects.orders.push(Order::Adopt(wanted));
-        Self { catalog, nodes: BTreeMap::new(), runs, last_run: snapshot.last_run, outside }
+        wanted.sort_by_key(|wanted: &Wanted| wanted.launch.attempt);
+        core.outside.effects.orders.push(Order::Adopt(wanted));
+        core
     }
 }
 
 impl LiveRun {
-    fn restore(history: RunHistory, outside: &mut Outside) -> Self {
-        let mut run = Self::new(history.run, history.plan);
+    /// Also gives the attempts that have not ended.
+    fn restore(history: RunHistory, outside: &mut Outside) -> (Self, Vec<Attempt>) {
+        let mut run = Self::new(history.run, history.plan, &outside.durations);
         run.last_serial = history.attempts.last().map_or(0, |attempt| attempt.id.serial);
+        run.last_end = history.attempts.iter().filter_map(|attempt| Some(attempt.ending()?.at)).max();
         for (position, state) in history.steps.into_iter().enumerate() {
             run.steps[position].state = state;
             run.open_steps -= usize::from(state.has_ended());
@@ -51,20 +66,41 @@ impl LiveRun {
             .attempts
             .into_iter()
             .for_each(|attempt| _ = latest.insert((attempt.step, attempt.index), attempt));
-        for attempt in latest.into_values() {
-            // Indexes are first tried in order, so all below this one have been.
-            run.steps[attempt.step].untried.start = attempt.index + 1;
-            if attempt.ending().is_some() {
-                run.account_for(&attempt, outside);
-            } else {
-                run.steps[attempt.step].live += 1;
-                outside.scheduler.hold(&run.record.queue, &attempt.node, attempt.resources);
-                outside.timers.extend(run.attempt_deadline(&attempt));
-                run.attempts.insert(attempt.id.serial, attempt);
+        for attempt in latest.values() {
+            match run.gang_of(attempt) {
+                Some(gang) => {
+                    (run.gangs[gang].round, run.gangs[gang].live) = (Round::Running, run.gangs[gang].live + 1)
+                }
+                // Indexes are first tried in order, so all below this one have been.
+                None => run.steps[attempt.step].untried.start = attempt.index + 1,
             }
         }
+        let (mut ended, live): (Vec<_>, Vec<_>) =
+            latest.into_values().partition(|attempt| attempt.ending().is_some());
+        // A gang's round goes by the member that failed, not by those that were stopped for it.
+        ended.sort_by_key(|attempt| {
+            attempt.ending().map(|ending| (ending.cause == Some(Cause::Gang), ending.at))
+        });
+        ended.iter().for_each(|attempt| run.account_for(attempt, outside));
+        live.iter().for_each(|attempt| run.steps[attempt.step].live += 1);
         outside.timers.extend(run.run_deadline());
-        run.ask_for_ready_steps(outside);
-        run
+        (run, live)
+    }
+
+    fn adopt(&mut self, attempt: Attempt, outside: &mut Outside) -> Wanted {
+        let hold = outside.scheduler.adopt(Running {
+            ticket: self.gang_of(&attempt).map_or(self.ticket(attempt.step), |gang| self.gang_ticket(gang)),
+            step: attempt.step,
+            node: attempt.node.clone(),
+            resources: attempt.resources.clone(),
+            placement: self.task(attempt.step).placement.clone(),
+            since: attempt.admitted_at,
+            estimate: self.estimate(attempt.step, &outside.durations),
+        });
+        attempt.stop.iter().for_each(|_| outside.scheduler.mark_leaving(hold));
+        let wanted =
+            Wanted { launch: self.launch(&attempt), stop: attempt.stop.as_ref().map(|stop| stop.grace) };
+        self.track(attempt, hold, outside);
+        wanted
     }
 }

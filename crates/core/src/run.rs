@@ -6,34 +6,47 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
-use neap_model::{Attempt, AttemptId, Ending, Input, Node, Order, Phase, Plan, Run, Start};
-use neap_sched::Ticket;
+use neap_model::{AttemptId, Input, Plan, Run};
+use neap_sched::{HoldId, Job, Part, Request, Role, Ticket};
 use neap_spec::{Cause, Graph, Period, Resources, State, Task, Time};
 
-use crate::{Outside, Timer, admission};
+use crate::attempt::{LiveAttempt, Try};
+use crate::durations::{self, Durations};
+use crate::gang::LiveGang;
+use crate::{Outside, Timer, sizes};
 
-/// How often one task may be rerun after faults of the platform's, which spend no retries.
-const PLATFORM_FAULTS: u32 = 5;
+/// What a step of unknown length counts as, in finding the longest path.
+const USUAL_STEP: Period = Period::seconds(60);
 
 pub(crate) struct LiveRun {
     pub record: Run,
     pub plan: Arc<Plan>,
     pub graph: Graph,
     pub steps: Vec<LiveStep>,
+    pub gangs: Vec<LiveGang>,
     /// By serial.
-    pub attempts: BTreeMap<u32, Attempt>,
+    pub attempts: BTreeMap<u32, LiveAttempt>,
+    pub serials: BTreeMap<HoldId, u32>,
     pub last_serial: u32,
     pub open_steps: usize,
     pub has_outputs: bool,
+    /// Its queue has all the running runs that it may, so it asks for nothing yet.
+    pub is_held: bool,
+    /// When the latest of its attempts ended, which may be long before the server heard of it.
+    pub last_end: Option<Time>,
 }
 
 #[derive(Default)]
 pub(crate) struct LiveStep {
     pub state: State,
     pub resources: Resources,
+    pub duration_key: u64,
+    /// The longest path from its start to the run's end.
+    pub remaining: Period,
+    pub gang: Option<usize>,
     /// Steps before it that have not succeeded yet.
     pub unmet: usize,
-    /// Indexes that were never tried.
+    /// Indexes that were never tried, a gang's members aside.
     pub untried: Range<u32>,
     /// Retries that wait for room.
     pub due: VecDeque<Try>,
@@ -43,47 +56,58 @@ pub(crate) struct LiveStep {
     /// Tasks that have neither succeeded nor failed for good.
     pub unsettled: u32,
     pub has_failure: bool,
+    /// Nothing more of it will start: the run is stopping, or its gang has failed.
+    pub is_abandoned: bool,
+    /// Its past durations are no longer trusted, so that it does not fill reserved room again and again.
+    pub was_evicted: bool,
     /// The attempts that succeeded, by index, if the step has outputs.
     pub results: BTreeMap<u32, AttemptId>,
     pub inputs: Option<Arc<[Input]>>,
 }
 
-/// The next try at a task.
-#[derive(Clone, Copy)]
-pub(crate) struct Try {
-    index: u32,
-    number: u32,
-    faults: u32,
-}
-
-impl Try {
-    fn after(attempt: &Attempt, ending: &Ending) -> Self {
-        let faults = attempt.faults + u32::from(ending.cause.is_some_and(Cause::is_platform_fault));
-        Self { index: attempt.index, number: attempt.number + 1, faults }
+impl LiveStep {
+    /// Tasks that wait only for room, a gang's members aside.
+    pub fn wanting(&self) -> u32 {
+        (self.untried.len() + self.due.len()) as u32
     }
 }
 
 impl LiveRun {
-    pub fn new(record: Run, plan: Arc<Plan>) -> Self {
-        let graph = Graph::of(&plan.workflow);
+    pub fn new(record: Run, plan: Arc<Plan>, durations: &Durations) -> Self {
+        let (workflow, graph) = (&plan.workflow, Graph::of(&plan.workflow));
+        let keys: Vec<_> =
+            (0..workflow.steps.len()).map(|position| durations::key(workflow, position)).collect();
+        let paths = graph.longest_paths(|position| durations.estimate(keys[position]).unwrap_or(USUAL_STEP));
         let step = |(position, step): (usize, &neap_spec::Step)| LiveStep {
-            resources: admission::task_size(&step.task, &plan),
+            resources: sizes::task_size(&step.task, &plan),
+            duration_key: keys[position],
+            remaining: paths[position],
             unmet: graph.before(position).len(),
-            untried: 0..step.task.count(),
+            untried: step.task.gang_members()..step.task.count(),
             unsettled: step.task.count(),
+            is_abandoned: record.stop.is_some(),
             ..LiveStep::default()
         };
-        let steps: Vec<_> = plan.workflow.steps.values().enumerate().map(step).collect();
-        let has_outputs = plan.workflow.steps.values().any(|step| !step.task.outputs.is_empty());
+        let mut steps: Vec<_> = workflow.steps.values().enumerate().map(step).collect();
+        let gangs: Vec<_> = workflow.gangs().into_iter().map(LiveGang::new).collect();
+        for (number, gang) in gangs.iter().enumerate() {
+            gang.steps.iter().for_each(|position| steps[*position].gang = Some(number));
+        }
+        let has_outputs = workflow.steps.values().any(|step| !step.task.outputs.is_empty());
+        let (attempts, serials, open_steps) = (BTreeMap::new(), BTreeMap::new(), steps.len());
         Self {
             record,
             plan,
             graph,
-            has_outputs,
-            open_steps: steps.len(),
             steps,
-            attempts: BTreeMap::new(),
+            gangs,
+            attempts,
+            serials,
             last_serial: 0,
+            open_steps,
+            has_outputs,
+            is_held: false,
+            last_end: None,
         }
     }
 
@@ -91,121 +115,72 @@ impl LiveRun {
         &self.plan.workflow.step(step).1.task
     }
 
+    pub fn job(&self) -> Job {
+        Job {
+            queue: self.record.queue.clone(),
+            user: self.record.user.clone(),
+            priority: self.plan.workflow.priority,
+        }
+    }
+
+    /// Tells the scheduler of it, and of what it holds already.
     pub fn begin(&mut self, outside: &mut Outside) {
-        self.save(outside);
+        outside.scheduler.open(self.record.id, &self.job());
+        if self.record.state == State::Running {
+            outside.scheduler.mark_started(self.record.id);
+        }
         self.ask_for_ready_steps(outside);
     }
 
-    pub fn ask_for_ready_steps(&self, outside: &mut Outside) {
-        for (position, step) in self.steps.iter().enumerate().filter(|(_, step)| step.unmet == 0) {
-            self.ask(position, step.untried.len() as u32, outside);
-        }
+    pub fn ask_for_ready_steps(&mut self, outside: &mut Outside) {
+        (0..self.steps.len())
+            .for_each(|position| self.ask(position, self.steps[position].wanting(), outside));
+        (0..self.gangs.len()).for_each(|gang| self.ask_for_gang(gang, outside));
     }
 
-    fn ask(&self, step: usize, tasks: u32, outside: &mut Outside) {
-        if tasks > 0 && self.record.stop.is_none() {
-            let ticket = Ticket { run: self.record.id, step };
-            outside.scheduler.ask(&self.record.queue, ticket, self.steps[step].resources, tasks);
-        }
+    /// Of the step's tasks that start one by one.
+    pub fn ticket(&self, position: usize) -> Ticket {
+        let role = self.steps[position]
+            .gang
+            .map_or(Role::Single, |gang| Role::Elastic { gang: self.gangs[gang].steps[0] });
+        Ticket { run: self.record.id, step: position, role }
     }
 
-    /// Uses room that the scheduler granted to a step.
-    pub fn admit(&mut self, position: usize, node: &Node, now: Time, outside: &mut Outside) {
-        let step = &mut self.steps[position];
-        let first = || step.untried.next().map(|index| Try { index, number: 1, faults: 0 });
-        let Try { index, number, faults } =
-            step.due.pop_front().or_else(first).expect("a grant answers an ask");
-        step.live += 1;
-        self.last_serial += 1;
-        let attempt = Attempt {
-            id: AttemptId { run: self.record.id, serial: self.last_serial },
+    pub fn part(&self, position: usize, count: u32) -> Part {
+        Part {
             step: position,
-            step_name: self.plan.workflow.step(position).0.clone(),
-            index,
-            number,
-            faults,
-            node: node.name.clone(),
-            session: node.session,
-            resources: step.resources,
-            admitted_at: now,
-            stop: None,
-            phase: Phase::Admitted,
-        };
-        if step.state == State::Waiting {
-            self.set_step_state(position, State::Running, outside);
+            count,
+            resources: self.steps[position].resources.clone(),
+            placement: self.task(position).placement.clone(),
         }
-        if self.record.state == State::Waiting {
-            (self.record.state, self.record.started_at) = (State::Running, Some(now));
-            outside.timers.extend(self.run_deadline());
-            self.save(outside);
-        }
-        outside.effects.orders.push(Order::Start(Box::new(self.launch(&attempt))));
-        outside.effects.changes.attempts.insert(attempt.id, attempt.clone());
-        self.attempts.insert(attempt.id.serial, attempt);
     }
 
-    pub fn started(&mut self, serial: u32, start: Start, outside: &mut Outside) {
-        let Some(attempt) = self.attempts.get_mut(&serial).filter(|attempt| attempt.phase == Phase::Admitted)
-        else {
-            return;
-        };
-        attempt.phase = Phase::Running(start);
-        outside.effects.changes.attempts.insert(attempt.id, attempt.clone());
-        outside.timers.extend(self.attempt_deadline(&self.attempts[&serial]));
+    pub fn estimate(&self, position: usize, durations: &Durations) -> Option<Period> {
+        let step = &self.steps[position];
+        durations
+            .estimate(step.duration_key)
+            .filter(|_| !step.was_evicted)
+            .into_iter()
+            .chain(self.task(position).timeout)
+            .min()
     }
 
-    pub fn ended(&mut self, serial: u32, mut ending: Ending, now: Time, outside: &mut Outside) {
-        let Some(mut attempt) = self.attempts.remove(&serial) else { return };
-        self.attempt_deadline(&attempt).inspect(|deadline| _ = outside.timers.remove(deadline));
-        // Only now is the room free: a process that was told to stop may hold its memory for seconds.
-        outside.scheduler.release(&self.record.queue, &attempt.node, attempt.resources);
-        self.steps[attempt.step].live -= 1;
-
-        ending.start = ending.start.or(attempt.start());
-        if let (Some(Cause::Cancelled | Cause::Lost), Some(why)) = (ending.cause, attempt.stop) {
-            ending.cause = Some(why);
+    pub fn request(&self, position: usize, tasks: u32, durations: &Durations) -> Request {
+        let (parts, remaining) = (vec![self.part(position, tasks)], self.steps[position].remaining);
+        Request {
+            ticket: self.ticket(position),
+            parts,
+            estimate: self.estimate(position, durations),
+            remaining,
         }
-        let retry_at = self.retry_time(&attempt, &ending, now);
-        attempt.phase = Phase::Ended { ending, retry_at };
-        self.account_for(&attempt, outside);
-        self.close_if_done(attempt.step, now, outside);
-        outside.effects.changes.attempts.insert(attempt.id, attempt);
     }
 
-    fn retry_time(&self, attempt: &Attempt, ending: &Ending, now: Time) -> Option<Time> {
-        if ending.state() != State::Failed || self.record.stop.is_some() {
-            return None;
-        }
-        if ending.cause.is_some_and(Cause::is_platform_fault) {
-            // At once the first time; a fault that repeats is given time to be mended.
-            let delay = Period::seconds(4u64.pow(attempt.faults) - 1);
-            return (attempt.faults < PLATFORM_FAULTS).then_some(now + delay);
-        }
-        self.task(attempt.step).retry_delay(attempt.number - attempt.faults).map(|delay| now + delay)
-    }
-
-    /// Takes in the latest attempt at a task, which has ended.
-    pub fn account_for(&mut self, attempt: &Attempt, outside: &mut Outside) {
-        let Phase::Ended { ending, retry_at } = &attempt.phase else { return };
-        let has_outputs = !self.task(attempt.step).outputs.is_empty();
-        let step = &mut self.steps[attempt.step];
-        match (ending.state(), retry_at) {
-            (State::Succeeded, _) => {
-                step.unsettled -= 1;
-                step.results.extend(has_outputs.then_some((attempt.index, attempt.id)));
-            }
-            (State::Failed, None) => {
-                step.unsettled -= 1;
-                step.has_failure = true;
-            }
-            (State::Failed, Some(at)) if self.record.stop.is_none() => {
-                step.backing_off.insert(attempt.index, (*at, Try::after(attempt, ending)));
-                outside.timers.insert((
-                    *at,
-                    Timer::Retry { run: self.record.id, step: attempt.step, index: attempt.index },
-                ));
-            }
-            _ => {}
+    /// Asks for room for some more of a step's tasks, if it is time for them.
+    pub fn ask(&self, position: usize, tasks: u32, outside: &mut Outside) {
+        let step = &self.steps[position];
+        let follows_gang = step.gang.is_none_or(|gang| self.gangs[gang].allows_elastic());
+        if tasks > 0 && step.unmet == 0 && follows_gang && !step.is_abandoned && !self.is_held {
+            outside.scheduler.ask(self.request(position, tasks, &outside.durations));
         }
     }
 
@@ -216,46 +191,36 @@ impl LiveRun {
         }
     }
 
-    pub fn stop_attempt(&mut self, serial: u32, why: Cause, outside: &mut Outside) {
-        if let Some(attempt) = self.attempts.get_mut(&serial).filter(|attempt| attempt.stop.is_none()) {
-            attempt.stop = Some(why);
-            outside.effects.changes.attempts.insert(attempt.id, attempt.clone());
-            outside.effects.orders.push(Order::Stop(attempt.id));
-        }
-    }
-
     /// Stops the whole run. It ends when its last process has.
     pub fn stop(&mut self, why: Cause, now: Time, outside: &mut Outside) {
         if self.record.stop.is_some() {
             return;
         }
-        self.record.stop = Some(why);
+        (self.record.stop, self.last_end) = (Some(why), Some(now));
         self.save(outside);
         for serial in self.attempts.keys().copied().collect::<Vec<_>>() {
-            self.stop_attempt(serial, why, outside);
+            self.stop_attempt(serial, why, None, None, outside);
         }
-        let run = self.record.id;
-        for position in 0..self.steps.len() {
-            let step = &mut self.steps[position];
-            outside.scheduler.withdraw(
-                &self.record.queue,
-                Ticket { run, step: position },
-                step.resources,
-                u32::MAX,
-            );
-            step.due.clear();
-            for (index, (at, _)) in std::mem::take(&mut step.backing_off) {
-                outside.timers.remove(&(at, Timer::Retry { run, step: position, index }));
-            }
-            self.close_if_done(position, now, outside);
+        (0..self.gangs.len()).for_each(|gang| self.withdraw_gang(gang, outside));
+        (0..self.steps.len()).for_each(|position| self.abandon(position, outside));
+        (0..self.steps.len()).for_each(|position| self.close_if_done(position, now, outside));
+    }
+
+    pub fn abandon(&mut self, position: usize, outside: &mut Outside) {
+        outside.scheduler.withdraw(self.ticket(position));
+        let step = &mut self.steps[position];
+        step.is_abandoned = true;
+        for (index, (at, _)) in std::mem::take(&mut step.backing_off) {
+            outside.timers.remove(&(at, Timer::Retry { run: self.record.id, step: position, index }));
         }
     }
 
-    fn close_if_done(&mut self, position: usize, now: Time, outside: &mut Outside) {
+    pub fn close_if_done(&mut self, position: usize, now: Time, outside: &mut Outside) {
         let step = &self.steps[position];
+        let awaits_gang = step.gang.is_some_and(|gang| self.gangs[gang].live > 0);
         let verdict = match () {
-            _ if step.state.has_ended() || step.live > 0 => return,
-            _ if step.unsettled > 0 && self.record.stop.is_none() => return,
+            _ if step.state.has_ended() || step.live > 0 || awaits_gang => return,
+            _ if step.unsettled > 0 && !step.is_abandoned => return,
             _ if step.has_failure => State::Failed,
             _ if step.unsettled > 0 => State::Cancelled,
             _ => State::Succeeded,
@@ -268,12 +233,11 @@ impl LiveRun {
             self.set_step_state(position, verdict, outside);
             self.steps[position].inputs = None;
             self.open_steps -= 1;
-            for &next in self.graph.after(position) {
+            for next in self.graph.after(position).to_vec() {
                 if verdict == State::Succeeded {
                     self.steps[next].unmet -= 1;
-                    if self.steps[next].unmet == 0 {
-                        self.ask(next, self.steps[next].untried.len() as u32, outside);
-                    }
+                    self.ask(next, self.steps[next].wanting(), outside);
+                    self.steps[next].gang.inspect(|gang| self.ask_for_gang(*gang, outside));
                 } else if self.record.stop.is_none() {
                     closing.push((next, State::Skipped));
                 }
@@ -290,7 +254,7 @@ impl LiveRun {
             Some(Cause::Cancelled) => State::Cancelled,
             _ => State::Failed,
         };
-        self.record.ended_at = Some(now);
+        self.record.ended_at = self.last_end.or(Some(now));
         self.run_deadline().inspect(|deadline| _ = outside.timers.remove(deadline));
         self.save(outside);
     }
@@ -299,17 +263,13 @@ impl LiveRun {
         Some((self.record.started_at? + self.plan.workflow.timeout?, Timer::RunTimeout(self.record.id)))
     }
 
-    pub fn attempt_deadline(&self, attempt: &Attempt) -> Option<(Time, Timer)> {
-        Some((attempt.start()?.at + self.task(attempt.step).timeout?, Timer::AttemptTimeout(attempt.id)))
-    }
-
-    fn set_step_state(&mut self, position: usize, state: State, outside: &mut Outside) {
+    pub fn set_step_state(&mut self, position: usize, state: State, outside: &mut Outside) {
         self.steps[position].state = state;
         let name = self.plan.workflow.step(position).0.clone();
         outside.effects.changes.steps.insert((self.record.id, position), (name, state));
     }
 
-    fn save(&self, outside: &mut Outside) {
+    pub fn save(&self, outside: &mut Outside) {
         outside.effects.changes.runs.insert(self.record.id, self.record.clone());
     }
 }

@@ -1,18 +1,37 @@
-//! Why work waits. It is worked out when asked, so a backlog costs nothing while nobody looks.
+//! Why work waits, and what would help. It is worked out when asked, so a backlog costs nothing while nobody looks.
 
 use std::fmt;
+use std::sync::Arc;
 
-use neap_sched::Blocked;
-use neap_spec::{Name, Period, RunId, Time};
+use neap_model::{Plan, Run};
+use neap_sched::{Blocked, Explanation, Job, Rejection, Ticket};
+use neap_spec::{Name, Period, QueuePath, RunId, Time};
 
 use crate::Core;
+use crate::gang::Round;
 use crate::run::LiveRun;
+
+/// A full explanation takes a pass over the backlog, so only a run's first steps get one.
+const EXPLAINED: usize = 20;
+const NAMED: usize = 5;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Waiting {
     Room(Blocked),
-    Backoff { left: Period },
-    Upstream { steps: Vec<Name> },
+    /// Its queue has this many runs running, which is all that it may.
+    RunLimit {
+        queue: QueuePath,
+        most: u32,
+        ahead: usize,
+    },
+    Backoff {
+        left: Period,
+    },
+    Upstream {
+        steps: Vec<Name>,
+    },
+    /// Elastic tasks, or a gang whose last round is still being stopped.
+    Gang,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -20,49 +39,223 @@ pub struct StepWait {
     pub step: Name,
     pub tasks: u32,
     pub waiting: Waiting,
+    pub explanation: Option<Explanation>,
+}
+
+/// What a step waits for, before the scheduler is asked about it.
+enum Wait {
+    Known(Waiting),
+    Room(Ticket),
 }
 
 impl Core {
     /// Every step of a run that has tasks waiting, in the manifest's order.
     pub fn why(&self, id: RunId, now: Time) -> Vec<StepWait> {
         let Some(run) = self.runs.get(&id) else { return Vec::new() };
-        (0..run.steps.len()).filter_map(|step| self.why_step(run, step, now)).collect()
+        let (scheduler, mut explained) = (&self.outside.scheduler, 0);
+        let explain = |position| {
+            let (tasks, wait) = self.wait_of(run, position, now)?;
+            let (waiting, explanation) = match wait {
+                Wait::Known(waiting) => (waiting, None),
+                Wait::Room(ticket) => {
+                    explained += 1;
+                    (
+                        Waiting::Room(scheduler.blocked(ticket)?),
+                        (explained <= EXPLAINED).then(|| scheduler.explain(ticket)).flatten(),
+                    )
+                }
+            };
+            Some(StepWait { step: run.plan.workflow.step(position).0.clone(), tasks, waiting, explanation })
+        };
+        (0..run.steps.len()).filter_map(explain).collect()
     }
 
     /// Why a run has nothing running, if so.
     pub fn why_idle(&self, id: RunId, now: Time) -> Option<Waiting> {
         let run = self.runs.get(&id).filter(|run| run.attempts.is_empty())?;
         let mut ready = (0..run.steps.len()).filter(|step| run.steps[*step].unmet == 0);
-        ready.find_map(|step| self.why_step(run, step, now)).map(|wait| wait.waiting)
+        ready.find_map(|step| match self.wait_of(run, step, now)?.1 {
+            Wait::Known(waiting) => Some(waiting),
+            Wait::Room(ticket) => self.outside.scheduler.blocked(ticket).map(Waiting::Room),
+        })
     }
 
-    fn why_step(&self, run: &LiveRun, position: usize, now: Time) -> Option<StepWait> {
-        let step = &run.steps[position];
-        let name = |position| run.plan.workflow.step(position).0.clone();
-        let asking = (step.untried.len() + step.due.len()) as u32;
-        let waiting = if step.state.has_ended() || run.record.stop.is_some() {
-            return None;
-        } else if step.unmet > 0 {
-            let open =
-                run.graph.before(position).iter().filter(|earlier| !run.steps[**earlier].state.has_ended());
-            Waiting::Upstream { steps: open.map(|earlier| name(*earlier)).collect() }
-        } else if asking > 0 {
-            Waiting::Room(self.outside.scheduler.why(&run.record.queue, step.resources))
-        } else {
-            Waiting::Backoff {
-                left: Period::about(step.backing_off.values().map(|(at, _)| *at).min()?.since(now)),
+    /// What the first steps of a previewed run would wait for, if it were submitted now.
+    pub fn why_preview(&mut self, record: Run, plan: Arc<Plan>) -> Vec<StepWait> {
+        let run = LiveRun::new(record, plan, &self.outside.durations);
+        // A queue that comes with the submission is not there yet; the nearest that is stands in for it.
+        let queue = run
+            .record
+            .queue
+            .lineage()
+            .find(|queue| self.catalog.queues.contains_key(queue))
+            .unwrap_or_default();
+        let limit = self.run_limit(&queue, run.record.id);
+        let job = Job { queue, ..run.job() };
+        let explain = |position: usize| {
+            let (step, tasks) = (run.plan.workflow.step(position).0.clone(), run.task(position).count());
+            if let Some(waiting) = limit.clone() {
+                return Some(StepWait { step, tasks, waiting, explanation: None });
             }
+            let durations = &self.outside.durations;
+            let request = run.steps[position].gang.map_or_else(
+                || run.request(position, tasks, durations),
+                |gang| run.gang_request(gang, durations),
+            );
+            let explanation = self
+                .outside
+                .scheduler
+                .explain_new(&job, request)
+                .filter(|found| found.blocked != Blocked::Ready)?;
+            Some(StepWait {
+                step,
+                tasks,
+                waiting: Waiting::Room(explanation.blocked.clone()),
+                explanation: Some(explanation),
+            })
         };
-        Some(StepWait { step: name(position), tasks: asking + step.backing_off.len() as u32, waiting })
+        (0..run.steps.len())
+            .filter(|position| run.steps[*position].unmet == 0)
+            .take(EXPLAINED)
+            .filter_map(explain)
+            .collect()
+    }
+
+    fn run_limit(&self, queue: &QueuePath, run: RunId) -> Option<Waiting> {
+        self.full_gate(queue).map(|(full, most)| Waiting::RunLimit {
+            queue: full.clone(),
+            most,
+            ahead: self.gate.ahead_of(queue, run),
+        })
+    }
+
+    /// With how many of the step's tasks wait.
+    fn wait_of(&self, run: &LiveRun, position: usize, now: Time) -> Option<(u32, Wait)> {
+        let step = Some(&run.steps[position]).filter(|step| !step.state.has_ended() && !step.is_abandoned)?;
+        let gang = step.gang.map(|gang| (gang, run.gangs[gang].round));
+        let members = if matches!(gang, Some((_, Round::Running | Round::Succeeded))) {
+            0
+        } else {
+            run.task(position).gang_members()
+        };
+        let backoff = |at: Time| Wait::Known(Waiting::Backoff { left: Period::about(at.since(now)) });
+        let wait = match gang {
+            _ if step.unmet > 0 => {
+                let open = run
+                    .graph
+                    .before(position)
+                    .iter()
+                    .filter(|earlier| !run.steps[**earlier].state.has_ended());
+                Wait::Known(Waiting::Upstream {
+                    steps: open.map(|earlier| run.plan.workflow.step(*earlier).0.clone()).collect(),
+                })
+            }
+            _ if run.is_held => Wait::Known(self.run_limit(&run.record.queue, run.record.id)?),
+            Some((gang, Round::Asked)) => Wait::Room(run.gang_ticket(gang)),
+            Some((_, Round::BackingOff(at))) => backoff(at),
+            Some((gang, _)) if !run.gangs[gang].allows_elastic() => Wait::Known(Waiting::Gang),
+            _ if step.wanting() > 0 => Wait::Room(run.ticket(position)),
+            _ => backoff(step.backing_off.values().map(|(at, _)| *at).min()?),
+        };
+        Some((members + step.wanting() + step.backing_off.len() as u32, wait))
+    }
+}
+
+impl Waiting {
+    /// What would help.
+    pub fn hint(&self) -> Option<String> {
+        let Self::Room(blocked) = self else {
+            return matches!(self, Self::RunLimit { .. })
+                .then(|| "wait, or raise the queue's `max_running_runs`".into());
+        };
+        Some(match blocked {
+            Blocked::Ready | Blocked::Reclaiming => return None,
+            Blocked::Limit { user, is_too_large, .. } => {
+                let (limit, first) = (if user.is_some() { "per_user" } else { "max" }, if *is_too_large { "cancel it and ask for less" } else { "ask for less" });
+                format!("{first}, or raise the queue's `{limit}`")
+            }
+            Blocked::OthersReserve { .. } => "ask for less, or have those queues' `reserve` lowered".into(),
+            Blocked::Reserved { .. } => "give it a `timeout` that ends before that room is needed".into(),
+            Blocked::Nodes { rejections, members, .. } => match &rejections.first()?.0 {
+                Rejection::Short(_) | Rejection::Reserved if *members > 1 => "let it start smaller, with `gang: {min: N}`".into(),
+                Rejection::Short(_) | Rejection::Reserved => "ask for less; or a higher `priority`, or a `guarantee` for its queue, takes room from others".into(),
+                Rejection::PoolClosed(_) => "wait for the pool's hours (`neap get pools`), or give its queue another pool".into(),
+                Rejection::SetAside => "the node is tried again within five minutes".into(),
+                Rejection::Cordoned => "`neap uncordon NODE` lets a node take tasks again".into(),
+                Rejection::TooSmall => "cancel it, and ask for less".into(),
+                Rejection::Taint(taint) => format!("add `placement: {{tolerate: [{taint}]}}`, or use a pool that does"),
+                Rejection::OutsidePools => "change its queue's `pools`, or the nodes' labels".into(),
+                Rejection::Constraint(_) | Rejection::Label(_) | Rejection::Excluded => "loosen its `placement`; `neap get nodes` shows the labels".into(),
+            },
+        })
+    }
+}
+
+fn describe(rejection: &Rejection) -> String {
+    match rejection {
+        Rejection::Short(resource) => format!("short of {resource}"),
+        Rejection::Reserved => "reserved for other runs".into(),
+        Rejection::Constraint(rule) => format!("ruled out by {rule}"),
+        Rejection::PoolClosed(pool) => format!("in the closed pool {pool}"),
+        Rejection::SetAside => "set aside after failures".into(),
+        Rejection::Cordoned => "cordoned".into(),
+        Rejection::TooSmall => "too small".into(),
+        Rejection::Taint(taint) => format!("tainted {taint}"),
+        Rejection::Label(label) => format!("without the wanted `{label}`"),
+        Rejection::Excluded => "excluded".into(),
+        Rejection::OutsidePools => "outside its queue's pools".into(),
+    }
+}
+
+fn write_blocked(blocked: &Blocked, f: &mut fmt::Formatter) -> fmt::Result {
+    match blocked {
+        Blocked::Ready => f.write_str("it is next in line"),
+        Blocked::Reclaiming => f.write_str("tasks that were evicted for it are stopping"),
+        Blocked::Limit { queue, resource, max, asked, is_too_large: true, .. } => {
+            write!(f, "it can never start: it needs {asked} {resource}, and queue {queue} now allows {max}")
+        }
+        Blocked::Limit { queue, user, resource, used, max, asked, .. } => {
+            match user {
+                Some(user) => write!(f, "{user} is at the limit for one user in queue {queue}, with")?,
+                None => write!(f, "queue {queue} is at its max: it uses")?,
+            }
+            write!(f, " {used} of {max} {resource}, and this needs {asked}")
+        }
+        Blocked::OthersReserve { resource, idle } => {
+            write!(f, "the free room is other queues' reserve of {idle} {resource}, which is never lent")
+        }
+        Blocked::Reserved { run, .. } => {
+            write!(f, "the free room is reserved for {run}, whose turn came first")
+        }
+        Blocked::Nodes { asked, rejections, placed, members } => {
+            match members {
+                1 => write!(f, "no node has room for {asked}")?,
+                _ => write!(
+                    f,
+                    "there is room for only {placed} of its gang's {members} tasks; the next needs {asked}"
+                )?,
+            }
+            let nodes =
+                |count: usize| if count == 1 { "1 node is".into() } else { format!("{count} nodes are") };
+            let counts: Vec<_> = rejections
+                .iter()
+                .take(2 * NAMED)
+                .map(|(rejection, count)| format!("{} {}", nodes(*count), describe(rejection)))
+                .collect();
+            write!(f, ": {}", if counts.is_empty() { "there are no nodes".into() } else { counts.join(", ") })
+        }
     }
 }
 
 impl fmt::Display for Waiting {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        const NAMED: usize = 5;
         match self {
-            Self::Room(blocked) => blocked.fmt(f),
+            Self::Room(blocked) => write_blocked(blocked, f),
+            Self::RunLimit { queue, most, .. } => {
+                write!(f, "queue {queue} has its most of {most} running runs")
+            }
             Self::Backoff { left } => write!(f, "it failed, and is retried in {left}"),
+            Self::Gang => f.write_str("its gang is being stopped, and then goes again"),
             Self::Upstream { steps } => {
                 let names: Vec<_> = steps.iter().take(NAMED).map(Name::as_str).collect();
                 write!(f, "it comes after {}", names.join(", "))?;

@@ -15,7 +15,7 @@ pub fn machine_size() -> Resources {
     let system = rustix::system::sysinfo();
     let installed = system.totalram * u64::from(system.mem_unit);
     let memory = cgroup::own_memory_limit().map_or(installed, |limit| limit.min(installed));
-    Resources { cpu: Cpu::cores(cores as u64), memory: Memory::mib(memory >> 20) }
+    Resources::new(Cpu::cores(cores as u64), Memory::mib(memory >> 20))
 }
 
 /// Waits for a process that is not a child of this one.

@@ -21,7 +21,7 @@ pub enum ToKeeper {
     Survey,
     /// Does nothing if the keeper knows the attempt.
     Start(Box<Spawn>),
-    Stop(AttemptId),
+    Stop(AttemptId, Period),
     Release(AttemptId),
 }
 

@@ -17,6 +17,7 @@ pub use writer::{Rotation, Writer};
 
 /// The rest of a longer line is dropped, and marked.
 pub const LONGEST_LINE: usize = 256 << 10;
+pub const CUT_MARK: &str = " [neap: line cut at 256 KiB]";
 
 /// Where one attempt's log is.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -8,7 +8,7 @@ use neap_spec::{Stream, Time};
 use serde::{Deserialize, Serialize};
 
 use crate::frame::Header;
-use crate::{LONGEST_LINE, Log, Position};
+use crate::{CUT_MARK, LONGEST_LINE, Log, Position};
 
 const LONGEST_FRAME: usize = 64 << 10;
 
@@ -65,11 +65,7 @@ impl Writer {
             *open = memchr::memrchr2(b'\n', b'\r', rest)
                 .map_or(*open + bytes.len(), |last| rest.len() - last - 1);
 
-            let mark = if is_cut_here {
-                format!(" [neap: line cut at {} KiB]", LONGEST_LINE >> 10)
-            } else {
-                String::new()
-            };
+            let mark = if is_cut_here { CUT_MARK } else { "" };
             let parts = [kept, mark.as_bytes(), rest];
             let length = parts.iter().map(|part| part.len()).sum();
             if length > 0 {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use neap_spec::{FullPath, Name, Queue, QueuePath, RunId, State};
+use neap_spec::{FullPath, Name, Period, Pool, Queue, QueuePath, RunId, State};
 
 use crate::{Attempt, AttemptId, Definition, Plan, Run};
 
@@ -12,6 +12,11 @@ use crate::{Attempt, AttemptId, Definition, Plan, Run};
 pub struct Changes {
     pub queues: BTreeMap<QueuePath, Option<Queue>>,
     pub definitions: BTreeMap<FullPath, Option<Arc<Definition>>>,
+    pub pools: BTreeMap<Name, Option<Pool>>,
+    /// Whether each node is cordoned.
+    pub cordons: BTreeMap<Name, bool>,
+    /// How long steps have taken, by a hash of what they run.
+    pub durations: BTreeMap<u64, Option<Period>>,
     /// Of new runs.
     pub plans: BTreeMap<RunId, Arc<Plan>>,
     pub runs: BTreeMap<RunId, Run>,
@@ -22,15 +27,20 @@ pub struct Changes {
 
 impl Changes {
     pub fn is_empty(&self) -> bool {
-        let Self { queues, definitions, plans, runs, steps, attempts, deleted_runs } = self;
-        queues.len()
-            + definitions.len()
-            + plans.len()
-            + runs.len()
-            + steps.len()
-            + attempts.len()
-            + deleted_runs.len()
-            == 0
+        let Self {
+            queues,
+            definitions,
+            pools,
+            cordons,
+            durations,
+            plans,
+            runs,
+            steps,
+            attempts,
+            deleted_runs,
+        } = self;
+        let catalog = queues.len() + definitions.len() + pools.len() + cordons.len() + durations.len();
+        catalog + plans.len() + runs.len() + steps.len() + attempts.len() + deleted_runs.len() == 0
     }
 
     /// All there is of a run that these changes create.
@@ -64,6 +74,9 @@ pub struct RunHistory {
 pub struct Snapshot {
     pub queues: Vec<Queue>,
     pub definitions: Vec<Definition>,
+    pub pools: Vec<Pool>,
+    pub cordoned: Vec<Name>,
+    pub durations: Vec<(u64, Period)>,
     pub runs: Vec<RunHistory>,
     /// The highest run id ever given out, or 0.
     pub last_run: u64,

@@ -8,5 +8,5 @@ mod records;
 mod runner;
 
 pub use changes::{Changes, RunHistory, Snapshot};
-pub use records::{Attempt, AttemptId, Definition, Ending, Phase, Plan, Run, Start};
+pub use records::{Attempt, AttemptId, Definition, Devices, Ending, Phase, Plan, Run, Start, Stop};
 pub use runner::{Input, Launch, Node, Order, Program, Report, Session, SparkLaunch, Wanted};

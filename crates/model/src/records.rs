@@ -1,9 +1,13 @@
 //! The stored records.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use indexmap::IndexMap;
-use neap_spec::{Caller, Cause, Manifest, Name, QueuePath, Resources, RunId, State, Time, Uploads, Workflow};
+use neap_spec::{
+    Caller, Cause, Manifest, Name, Period, QueuePath, Resources, RunId, State, TaskSize, Time, Uploads,
+    Workflow,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::Session;
@@ -44,6 +48,8 @@ pub struct Plan {
     pub caller: Caller,
     /// The most that one task could get, which Spark was sized to.
     pub ceiling: Resources,
+    /// Its queue's.
+    pub default_task: TaskSize,
 }
 
 /// `serial` counts a run's attempts from 1, across its steps.
@@ -72,13 +78,33 @@ pub struct Attempt {
     pub number: u32,
     /// How many of the earlier tries ended by a fault of the platform's.
     pub faults: u32,
+    /// How many of them were stopped for the sake of others.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub evictions: u32,
     pub node: Name,
     pub session: Session,
     pub resources: Resources,
     pub admitted_at: Time,
+    /// The ids of the named resources that it holds.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub devices: Devices,
     /// Set once it is told to stop.
-    pub stop: Option<Cause>,
+    pub stop: Option<Stop>,
     pub phase: Phase,
+}
+
+fn is_zero(count: &u32) -> bool {
+    *count == 0
+}
+
+/// Ids, for each named resource.
+pub type Devices = BTreeMap<Name, Vec<String>>;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Stop {
+    pub cause: Cause,
+    pub message: Option<String>,
+    pub grace: Period,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -116,7 +142,7 @@ impl Ending {
     pub fn state(&self) -> State {
         match (self.cause, self.exit_code) {
             (None, Some(0)) => State::Succeeded,
-            (Some(Cause::Cancelled), _) => State::Cancelled,
+            (Some(Cause::Cancelled | Cause::Gang), _) => State::Cancelled,
             _ => State::Failed,
         }
     }

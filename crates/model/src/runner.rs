@@ -8,10 +8,10 @@
 
 use std::sync::Arc;
 
-use neap_spec::{Memory, Name, Period, Progress, RelativePath, Resources, Spark, Upload};
+use neap_spec::{Memory, Name, Period, Progress, RelativePath, Spark, Upload};
 use serde::{Deserialize, Serialize};
 
-use crate::{AttemptId, Ending, Plan, Start};
+use crate::{AttemptId, Devices, Ending, Plan, Start};
 
 /// An unbroken stretch of a runner's memory of a node.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,8 +19,9 @@ pub struct Session(pub u64);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Node {
-    pub name: Name,
-    pub size: Resources,
+    pub spec: neap_spec::Node,
+    /// Of its named resources, if its tasks must be told which are theirs.
+    pub devices: Devices,
     pub session: Session,
 }
 
@@ -30,7 +31,8 @@ pub enum Order {
     /// reports its nodes and these attempts afresh.
     Adopt(Vec<Wanted>),
     Start(Box<Launch>),
-    Stop(AttemptId),
+    /// With the time from asking to killing.
+    Stop(AttemptId, Period),
     /// Its end is stored, and may be forgotten.
     Release(AttemptId),
 }
@@ -38,7 +40,8 @@ pub enum Order {
 #[derive(Debug)]
 pub struct Wanted {
     pub launch: Launch,
-    pub is_stopping: bool,
+    /// The grace, if it has been told to stop.
+    pub stop: Option<Period>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

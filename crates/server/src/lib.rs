@@ -6,6 +6,7 @@ mod home;
 mod hub;
 mod readers;
 mod routes;
+mod trace;
 mod views;
 mod watch;
 
@@ -19,7 +20,7 @@ use neap_api::Info;
 use neap_blobs::Blobs;
 use neap_local::Places;
 use neap_logs::Rotation;
-use neap_spec::{Resources, Settings};
+use neap_spec::{Node, Settings};
 use neap_store::{Location, Store};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
@@ -49,33 +50,37 @@ struct App {
     stopping: CancellationToken,
 }
 
-/// The size that this machine is scheduled as.
-pub fn node_size(settings: &Settings) -> Resources {
+/// This machine, as it is scheduled.
+pub fn local_node(settings: &Settings) -> Node {
     let machine = neap_local::machine_size();
-    Resources { cpu: settings.cpu.unwrap_or(machine.cpu), memory: settings.memory.unwrap_or(machine.memory) }
+    settings.node.node(
+        "local".parse().expect("it is a valid name"),
+        settings.cpu.unwrap_or(machine.cpu),
+        settings.memory.unwrap_or(machine.memory),
+    )
 }
 
 /// Runs until it is told to stop. `on_ready` is called once requests can be sent.
 pub fn serve(home: &Home, settings: &Settings, on_ready: impl FnOnce(&Info)) -> Result<()> {
     let _lock = home.claim()?;
-    let (size, rotation) = (node_size(settings), rotation(settings)?);
-    ensure!(size.cpu.0 > 0 && size.memory.0 > 0, "`cpu` and `memory` must be more than zero");
+    let (node, rotation) = (local_node(settings), rotation(settings)?);
+    ensure!(node.size.cpu.0 > 0 && node.size.memory.0 > 0, "`cpu` and `memory` must be more than zero");
     // First of all, so that a home of a newer format is left as it is.
     let location = Location::Sqlite(home.database()?);
     let store = Store::open(&location).with_context(|| format!("cannot open the database in {home}"))?;
 
     let token = routes::Token::new(&home.create_token()?);
     let tcp = listen(settings, home)?;
-    let address = Address { pid: Some(std::process::id()), listen: tcp.local_addr()?, size };
+    let address =
+        Address { pid: Some(std::process::id()), listen: tcp.local_addr()?, size: node.size.clone() };
     let places = Places { home: home.path().into() };
     let blobs = Blobs::open(&home.path().join("blobs")).context("cannot open the uploads")?;
-    let node = "local".parse()?;
     let hub = Arc::new(Hub::default());
     let runner = neap_local::Config {
         places: places.clone(),
         blobs: blobs.clone(),
         node,
-        size,
+        devices: settings.node.devices.clone(),
         rotation,
         has_own_environment: !settings.is_automatic,
     };

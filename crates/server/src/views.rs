@@ -1,8 +1,9 @@
 //! From stored records to what the API shows. Pure.
 
 use neap_api::{self as api, Action, Event};
+use neap_core::{StepWait, Waiting};
 use neap_model::{Attempt, Changes, Definition, Phase, Plan, Run, RunHistory};
-use neap_spec::{Cause, Manifest, RunId, State};
+use neap_spec::{Cause, Manifest, Name, QueuePath, RunId, State};
 use serde_json::Value;
 
 pub(crate) fn summary(run: &Run) -> api::Run {
@@ -49,13 +50,58 @@ pub(crate) fn attempt(attempt: &Attempt) -> api::Attempt {
         message: ending.and_then(|ending| ending.message.clone()),
         node: attempt.node.clone(),
         pid: attempt.start().map(|start| start.pid),
+        devices: attempt.devices.clone(),
         started_at: attempt.start().map_or(attempt.admitted_at, |start| start.at),
         ended_at: ending.map(|ending| ending.at),
         retry_at: if let Phase::Ended { retry_at, .. } = attempt.phase { retry_at } else { None },
     }
 }
 
-pub(crate) fn preview(plan: &Plan) -> api::Preview {
+/// `may_see` says whose runs may be named.
+pub(crate) fn wait(
+    StepWait { step, tasks, waiting, explanation }: StepWait,
+    may_see: impl Fn(&QueuePath) -> bool,
+) -> api::Reason {
+    let mut reason = reason(step, State::Waiting, tasks, waiting.to_string(), waiting.hint());
+    if let Waiting::RunLimit { ahead, .. } = waiting {
+        reason.place = Some(ahead as u64 + 1);
+    }
+    let Some(explanation) = explanation else { return reason };
+    let holder = |holder: neap_core::Holder| {
+        let is_seen = may_see(&holder.queue);
+        api::Holder {
+            run: is_seen.then_some(holder.run),
+            queue: is_seen.then_some(holder.queue),
+            resources: holder.resources,
+        }
+    };
+    api::Reason {
+        holders: explanation.holders.into_iter().map(holder).collect(),
+        place: Some(explanation.ahead + 1),
+        has_reservation: explanation.has_reservation,
+        estimated_start: explanation.start,
+        reclaims_at: explanation.reclaims_at,
+        ..reason
+    }
+}
+
+fn reason(step: Name, state: State, tasks: u32, reason: String, hint: Option<String>) -> api::Reason {
+    let (holders, place, has_reservation, estimated_start, reclaims_at) = Default::default();
+    api::Reason {
+        step,
+        state,
+        tasks,
+        reason,
+        hint,
+        holders,
+        place,
+        has_reservation,
+        estimated_start,
+        reclaims_at,
+    }
+}
+
+pub(crate) fn preview(plan: &Plan, reasons: Vec<api::Reason>) -> api::Preview {
     let steps = plan.workflow.steps.iter().map(|(name, step)| api::PreviewStep {
         name: name.clone(),
         after: step.after.clone(),
@@ -63,17 +109,17 @@ pub(crate) fn preview(plan: &Plan) -> api::Preview {
         resources: neap_core::task_size(&step.task, plan),
     });
     let (name, queue) = (plan.workflow.name.clone(), plan.workflow.queue.clone());
-    api::Preview { name, queue, params: plan.params.clone(), steps: steps.collect() }
+    api::Preview { name, queue, params: plan.params.clone(), steps: steps.collect(), reasons }
 }
 
 /// The steps that failed, each by its first failed task, and those that were skipped.
 pub(crate) fn failures(run: &api::Run) -> Vec<api::Reason> {
-    let reason = |step: &api::Step| {
+    let of_step = |step: &api::Step| {
         let mut failed = step
             .attempts
             .iter()
             .filter(|attempt| attempt.state == State::Failed && attempt.retry_at.is_none());
-        let (state, tasks, reason, hint) = match failed.next() {
+        let (state, tasks, text, hint) = match failed.next() {
             Some(first) => {
                 let which = if step.count > 1 { format!("index {}: ", first.index) } else { String::new() };
                 let tries =
@@ -81,6 +127,9 @@ pub(crate) fn failures(run: &api::Run) -> Vec<api::Reason> {
                 let hint = match first.cause {
                     Some(Cause::Oom) => Some("raise `memory`".into()),
                     Some(Cause::Timeout) => Some("raise `timeout`".into()),
+                    Some(Cause::Preempted) => {
+                        Some("give its queue a `guarantee`, or the run a higher `priority`".into())
+                    }
                     Some(Cause::Start | Cause::Lost | Cause::Disk) => None,
                     _ => Some(format!("read its output with `neap logs {} {}`", run.id, step.name)),
                 };
@@ -91,9 +140,9 @@ pub(crate) fn failures(run: &api::Run) -> Vec<api::Reason> {
             }
             None => return None,
         };
-        Some(api::Reason { step: step.name.clone(), state, tasks, reason, hint })
+        Some(reason(step.name.clone(), state, tasks, text, hint))
     };
-    run.steps.iter().filter_map(reason).collect()
+    run.steps.iter().filter_map(of_step).collect()
 }
 
 pub(crate) fn definition(definition: &Definition) -> Option<api::Definition> {
@@ -153,6 +202,11 @@ pub(crate) fn events(changes: &Changes) -> impl Iterator<Item = (Option<RunId>, 
     };
     let queues =
         changes.queues.iter().map(move |(path, queue)| changed("queue", path.to_string(), queue.is_some()));
+    let queues = queues.chain(
+        changes.pools.iter().map(move |(name, pool)| changed("pool", name.to_string(), pool.is_some())),
+    );
+    let queues =
+        queues.chain(changes.cordons.keys().map(move |name| changed("node", name.to_string(), true)));
     let definitions = changes.definitions.iter();
     let definitions =
         definitions.map(move |(path, stored)| changed("definition", path.to_string(), stored.is_some()));

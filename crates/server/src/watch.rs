@@ -2,7 +2,7 @@
 //!
 //! The end of an attempt is announced after the last of its output.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -37,11 +37,13 @@ pub(crate) struct Watch {
 struct Backlog {
     items: VecDeque<Item>,
     positions: BTreeMap<u32, Position>,
+    taking_turns: BTreeSet<u32>,
 }
 
 enum Item {
     Event(Event),
-    Log(Box<Attempt>),
+    /// To its end, or if it takes turns, a part at a time, so that a fast writer holds nothing else back.
+    Log(Box<Attempt>, bool),
 }
 
 impl Watch {
@@ -80,7 +82,10 @@ impl Watch {
             && step.as_ref().is_none_or(|step| *step == attempt.step)
             && index.is_none_or(|index| index == attempt.index)
         {
-            self.backlog.items.push_back(Item::Log(attempt.into()));
+            let takes_turns = self.query.follow && !attempt.state.has_ended();
+            if !takes_turns || self.backlog.taking_turns.insert(attempt.serial) {
+                self.backlog.items.push_back(Item::Log(attempt.into(), takes_turns));
+            }
         }
     }
 
@@ -90,6 +95,13 @@ impl Watch {
             if self.has_ended || !self.query.follow || !self.gather().await {
                 return Ok(None);
             }
+        }
+        if self.query.follow
+            && !self.has_ended
+            && Instant::now() >= self.paused_until
+            && !self.take_news().await
+        {
+            return Ok(None);
         }
         let (logs, id) = (self.app.places.logs(), self.id);
         if !self.query.output || !Log::directory(&logs, id).exists() {
@@ -121,8 +133,11 @@ impl Watch {
             () = mailbox.run_ended.notified() => {}
             () = self.app.stopping.cancelled() => return false,
         }
-        self.paused_until = Instant::now() + PAUSE;
+        self.take_news().await
+    }
 
+    async fn take_news(&mut self) -> bool {
+        self.paused_until = Instant::now() + PAUSE;
         let news = self.subscription.take();
         let has_changed = !news.events.is_empty();
         for (serial, progress) in news.preparing {
@@ -160,18 +175,21 @@ impl Backlog {
         while bytes < BATCH_BYTES
             && let Some(item) = self.items.pop_front()
         {
-            let attempt = match item {
+            let (attempt, takes_turns) = match item {
                 Item::Event(event) => {
                     events.push(event);
                     continue;
                 }
-                Item::Log(attempt) => attempt,
+                Item::Log(attempt, takes_turns) => (attempt, takes_turns),
             };
             let chunks = neap_logs::read(
                 &log(attempt.serial),
                 self.positions.get(&attempt.serial).copied().unwrap_or_default(),
             )?;
-            let Some((_, end)) = chunks.last() else { continue };
+            let Some((_, end)) = chunks.last() else {
+                self.taking_turns.remove(&attempt.serial);
+                continue;
+            };
             self.positions.insert(attempt.serial, *end);
             for (chunk, position) in chunks {
                 bytes += chunk.bytes.len() + 128;
@@ -183,7 +201,8 @@ impl Backlog {
                     chunk.bytes,
                 )));
             }
-            self.items.push_front(Item::Log(attempt));
+            self.items
+                .insert(if takes_turns { self.items.len() } else { 0 }, Item::Log(attempt, takes_turns));
         }
         Ok(events)
     }

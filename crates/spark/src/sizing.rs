@@ -8,7 +8,7 @@ const LEAST_HEAP: Memory = Memory::mib(480);
 const LEAST_OVERHEAD: Memory = Memory::mib(384);
 
 /// The size of a `local[N,4]` application.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct LocalSize {
     pub cores: u32,
     pub heap: Memory,
@@ -82,7 +82,7 @@ impl Conf<'_> {
 impl LocalSize {
     /// The task's own `cpu` and `memory` are taken as they are. Otherwise it gets its executors'
     /// cores and heaps together, cut down to `ceiling`, so that a cluster's manifest runs on a laptop.
-    pub fn of(task: &Task, spark: &Spark, ceiling: Resources) -> Result<Self, Problem> {
+    pub fn of(task: &Task, spark: &Spark, ceiling: &Resources) -> Result<Self, Problem> {
         let conf = Conf(spark);
         let (driver, executor) = (spark.driver.unwrap_or_default(), spark.executor.unwrap_or_default());
         let executor_cores = executor.cores.or(conf.count("spark.executor.cores")?).unwrap_or(1);
@@ -122,7 +122,11 @@ impl LocalSize {
         Ok(Self {
             cores,
             heap,
-            resources: Resources { cpu, memory: task.memory.unwrap_or(overhead.total(heap)) },
+            resources: Resources {
+                cpu,
+                memory: task.memory.unwrap_or(overhead.total(heap)),
+                named: task.resources.clone(),
+            },
         })
     }
 }
@@ -137,7 +141,7 @@ mod tests {
         let file = ManifestFile::parse(format!("{{kind: Job, name: app, {body}}}").as_bytes());
         assert_eq!(file.problems, []);
         let Manifest::Job(job) = &file.manifests[0].1 else { panic!("not a job") };
-        let laptop = Resources { cpu: Cpu::cores(4), memory: Memory::mib(8192) };
+        let laptop = &Resources::new(Cpu::cores(4), Memory::mib(8192));
         let size = LocalSize::of(&job.task, job.task.spark.as_ref().unwrap(), laptop)
             .map_err(|problem| problem.message)?;
         Ok((size.cores, size.heap.0 >> 20, size.resources.memory.0 >> 20))

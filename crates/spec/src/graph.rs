@@ -1,6 +1,6 @@
 //! The order of a workflow's steps, by position. Nothing here recurses, so a chain may be of any length.
 
-use crate::{Invalid, Problem, Workflow, suggest};
+use crate::{Invalid, Period, Problem, Workflow, suggest};
 
 #[derive(Debug)]
 pub struct Graph {
@@ -9,18 +9,39 @@ pub struct Graph {
 }
 
 impl Graph {
-    /// Names that match no step are left out; `problems` reports them.
+    /// Each step of a gang waits for all that any of them does. Names that match no step are left out.
     pub fn of(workflow: &Workflow) -> Self {
-        let mut graph = Self { before: Vec::new(), after: vec![Vec::new(); workflow.steps.len()] };
-        for (position, step) in workflow.steps.values().enumerate() {
-            let mut before: Vec<_> =
-                step.after.iter().filter_map(|name| workflow.steps.get_index_of(name)).collect();
+        let positions = |step: &crate::Step| {
+            step.after.iter().filter_map(|name| workflow.steps.get_index_of(name)).collect()
+        };
+        let mut before: Vec<Vec<usize>> = workflow.steps.values().map(positions).collect();
+        for gang in workflow.gangs() {
+            let all: std::collections::BTreeSet<_> =
+                gang.iter().flat_map(|step| &before[*step]).copied().collect();
+            gang.into_iter().for_each(|step| before[step] = all.iter().copied().collect());
+        }
+        let mut after = vec![Vec::new(); before.len()];
+        for (position, before) in before.iter_mut().enumerate() {
             before.sort_unstable();
             before.dedup();
-            before.iter().for_each(|earlier| graph.after[*earlier].push(position));
-            graph.before.push(before);
+            before.iter().for_each(|earlier| after[*earlier].push(position));
         }
-        graph
+        Self { before, after }
+    }
+
+    /// For each step, the longest that it and those after it take, one after another.
+    pub fn longest_paths(&self, takes: impl Fn(usize) -> Period) -> Vec<Period> {
+        let mut paths = vec![Period(0); self.after.len()];
+        let mut unknown: Vec<_> = self.after.iter().map(Vec::len).collect();
+        let mut known: Vec<_> = (0..paths.len()).filter(|step| unknown[*step] == 0).collect();
+        while let Some(step) = known.pop() {
+            paths[step].0 += takes(step).0;
+            for &earlier in &self.before[step] {
+                (paths[earlier], unknown[earlier]) = (paths[earlier].max(paths[step]), unknown[earlier] - 1);
+                known.extend((unknown[earlier] == 0).then_some(earlier));
+            }
+        }
+        paths
     }
 
     /// The steps that `step` waits for.
@@ -104,7 +125,14 @@ impl Graph {
             let invalid = Invalid::new(format!("these steps form a cycle: {}", names.join(" → ")));
             let at =
                 steps[cycle[0]].after.iter().position(|earlier| earlier.as_str() == name(1)).unwrap_or(0);
-            at_edge(invalid.hint("each waits for the next; remove one of them from `after`"), name(0), at)
+            let has_gang = cycle.iter().any(|step| workflow.step(*step).1.task.gang.is_some());
+            let gangs =
+                if has_gang { " (the steps of a gang wait for all that any of them does)" } else { "" };
+            at_edge(
+                invalid.hint(format!("each waits for the next{gangs}; remove one of them from `after`")),
+                name(0),
+                at,
+            )
         });
         missing.chain(cycles)
     }

@@ -9,6 +9,15 @@ pub const EXPANDED_BYTES: usize = 64 << 20;
 pub const STEPS: usize = 100_000;
 /// The `count`s of all steps of a run, added up.
 pub const TASKS_IN_RUN: u32 = 1_000_000;
+/// The members that one gang needs to start.
+pub const GANG: u32 = 10_000;
+pub const GANG_STEPS: usize = 32;
+/// Kinds, such as `gpu`, in a whole cluster.
+pub const NAMED_RESOURCES: usize = 5;
+/// How often one entry of a trace may repeat.
+pub const ARRIVALS: u32 = 1_000_000;
+pub const PLACEMENT_RULES: usize = 64;
+pub const PRIORITY: i32 = 1_000_000;
 pub const RETRIES: u32 = 10_000;
 pub const NAME_CHARS: usize = 128;
 pub const QUEUE_DEPTH: usize = 16;

@@ -8,12 +8,13 @@ use utoipa::ToSchema;
 
 use crate::read::{self, Field, Read};
 use crate::tree::{self, Node};
-use crate::{FullPath, Invalid, Job, Name, Problem, Queue, Task, Workflow, limits};
+use crate::{FullPath, Invalid, Job, Name, Pool, Problem, Queue, Task, Workflow, limits};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(tag = "kind")]
 pub enum Manifest {
     Queue(Queue),
+    Pool(Pool),
     Job(Job),
     Workflow(Workflow),
 }
@@ -21,15 +22,13 @@ pub enum Manifest {
 impl Manifest {
     /// Reads one that came as JSON through the API, by the same rules as a file.
     pub fn from_json(json: &serde_json::Value) -> Result<Self, Vec<Problem>> {
-        match read::document(&Node::from_json(json)) {
-            (Some(manifest), problems) if problems.is_empty() => Ok(manifest),
-            (_, problems) => Err(problems),
-        }
+        read::faultless(&Node::from_json(json))
     }
 
     pub fn kind(&self) -> &'static str {
         match self {
             Self::Queue(_) => "queue",
+            Self::Pool(_) => "pool",
             Self::Job(_) => "job",
             Self::Workflow(_) => "workflow",
         }
@@ -39,20 +38,21 @@ impl Manifest {
         if let Self::Queue(queue) = self { Some(queue) } else { None }
     }
 
-    /// Its own path if it is a queue, and otherwise `QUEUE/NAME`.
+    /// `QUEUE/NAME` for a job or workflow, and otherwise its name.
     pub fn full_name(&self) -> String {
-        self.path().map_or_else(
-            || self.as_queue().map(|queue| queue.name.to_string()).unwrap_or_default(),
-            |path| path.to_string(),
-        )
+        match self {
+            Self::Queue(queue) => queue.name.to_string(),
+            Self::Pool(pool) => pool.name.to_string(),
+            Self::Job(_) | Self::Workflow(_) => self.path().map(|path| path.to_string()).unwrap_or_default(),
+        }
     }
 
     /// Those that define again what an earlier one of them does.
     pub fn duplicates<'a>(manifests: impl Iterator<Item = &'a Self>) -> impl Iterator<Item = Problem> {
         let mut seen = std::collections::HashSet::new();
-        let again = manifests
-            .enumerate()
-            .filter(move |(_, one)| !seen.insert((one.as_queue().is_some(), one.full_name())));
+        let again = manifests.enumerate().filter(move |(_, one)| {
+            !seen.insert((one.path().is_none().then(|| one.kind()), one.full_name()))
+        });
         again.map(|(number, one)| {
             let invalid = Invalid::new(format!("`{}` is defined twice", one.full_name()));
             invalid.hint("rename one, or keep only one").at(["name"]).in_document(number)
@@ -62,7 +62,7 @@ impl Manifest {
     /// The full path of a job or workflow.
     pub fn path(&self) -> Option<FullPath> {
         match self {
-            Self::Queue(_) => None,
+            Self::Queue(_) | Self::Pool(_) => None,
             Self::Job(Job { name, queue, .. }) | Self::Workflow(Workflow { name, queue, .. }) => {
                 Some(FullPath { queue: queue.clone(), name: name.clone() })
             }
@@ -72,7 +72,7 @@ impl Manifest {
     /// What a run of it does.
     pub fn to_workflow(&self) -> Option<Workflow> {
         match self {
-            Self::Queue(_) => None,
+            Self::Queue(_) | Self::Pool(_) => None,
             Self::Job(job) => Some(job.clone().into()),
             Self::Workflow(workflow) => Some(workflow.clone()),
         }
@@ -86,7 +86,7 @@ impl Manifest {
     /// Its tasks, each with the field under which it is written.
     pub fn tasks(&self) -> Vec<(Vec<String>, &Task)> {
         match self {
-            Self::Queue(_) => Vec::new(),
+            Self::Queue(_) | Self::Pool(_) => Vec::new(),
             Self::Job(job) => vec![(Vec::new(), &job.task)],
             Self::Workflow(workflow) => {
                 workflow.steps.iter().map(|(name, step)| (self.step_field(name), &step.task)).collect()
@@ -101,12 +101,12 @@ impl Read for Manifest {
         fields.require("kind", "Job");
         let kind = fields.get("kind")?;
         let text = kind.text()?;
-        if ["Service", "Pool", "Runtime", "Cluster"].iter().any(|unbuilt| unbuilt.eq_ignore_ascii_case(text))
-        {
+        if ["Service", "Runtime", "Cluster"].iter().any(|unbuilt| unbuilt.eq_ignore_ascii_case(text)) {
             let message = format!("`kind: {text}` is not supported by this version of Neap");
-            return kind.refuse(Invalid::new(message).hint("choose from: Queue, Job, Workflow"));
+            return kind.refuse(Invalid::new(message).hint("choose from: Queue, Pool, Job, Workflow"));
         }
-        let readers: [(_, fn(_) -> _); 3] = [
+        let readers: [(_, fn(_) -> _); 4] = [
+            ("Pool", |fields| Pool::read_from(fields).map(Self::Pool)),
             ("Queue", |fields| Queue::read_from(fields).map(Self::Queue)),
             ("Job", |fields| Job::read_from(fields).map(Self::Job)),
             ("Workflow", |fields| Workflow::read_from(fields).map(Self::Workflow)),

@@ -23,6 +23,14 @@ pub(crate) fn document<T: Read>(node: &Node) -> (Option<T>, Vec<Problem>) {
     (value, problems.into_inner())
 }
 
+/// Reads a whole document that must have no problems.
+pub(crate) fn faultless<T: Read>(node: &Node) -> Result<T, Vec<Problem>> {
+    match document(node) {
+        (Some(value), problems) if problems.is_empty() => Ok(value),
+        (_, problems) => Err(problems),
+    }
+}
+
 /// A value, and the way to it.
 pub(crate) struct Field<'a> {
     node: &'a Node,

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use crate::read::{self, Field, Read};
-use crate::{Cpu, Invalid, ManifestFile, Memory};
+use crate::{Cpu, Invalid, ManifestFile, Memory, NodeTraits};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Settings {
@@ -12,6 +12,8 @@ pub struct Settings {
     pub allow_plaintext: bool,
     pub cpu: Option<Cpu>,
     pub memory: Option<Memory>,
+    /// Of this machine.
+    pub node: NodeTraits,
     /// The size at which an attempt's log moves on to a new file.
     pub log_file_size: Option<Memory>,
     /// How many files an attempt's log keeps: its first, and its latest.
@@ -32,6 +34,7 @@ impl Settings {
             allow_plaintext: self.allow_plaintext || others.allow_plaintext,
             cpu: self.cpu.or(others.cpu),
             memory: self.memory.or(others.memory),
+            node: if self.node == NodeTraits::default() { others.node } else { self.node },
             log_file_size: self.log_file_size.or(others.log_file_size),
             is_automatic: self.is_automatic,
             log_files: self.log_files.or(others.log_files),
@@ -47,6 +50,7 @@ impl Read for Settings {
             allow_plaintext: fields.or_default("allow_plaintext"),
             cpu: fields.optional("cpu"),
             memory: fields.optional("memory"),
+            node: NodeTraits::read_from(&mut fields),
             log_file_size: fields.optional("log_file_size"),
             is_automatic: false,
             log_files: fields.number("log_files", 2..=1_000_000),

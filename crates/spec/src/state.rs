@@ -28,6 +28,10 @@ pub enum Cause {
     Cancelled,
     /// Its fate is unknown: the keeper or the machine died under it.
     Lost,
+    /// It was evicted, to make room for other work.
+    Preempted,
+    /// Another member of its gang failed or was evicted.
+    Gang,
     /// The disk was too full to prepare it.
     Disk,
     /// A signal that Neap did not send.

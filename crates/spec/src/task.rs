@@ -1,19 +1,23 @@
 //! The one task body that jobs and workflow steps share.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::placement::read_gang;
 use crate::problem::quoted;
 use crate::read::{Field, Fields, Read};
+use crate::resources::read_named;
 use crate::template::Scope;
-use crate::{Cpu, Invalid, Memory, Period, Problem, RelativePath, Source, Spark, limits};
+use crate::{
+    Count, Cpu, Gang, Invalid, Memory, Name, Period, Placement, Problem, RelativePath, Source, Spark, limits,
+};
 
 /// Fields of a task that belong to features this version lacks.
-pub(crate) const UNBUILT: &[&str] =
-    &["image", "sql", "gang", "priority", "placement", "gpu", "volumes", "on_lost"];
+pub(crate) const UNBUILT: &[&str] = &["image", "sql", "volumes", "on_lost"];
 
 /// What to run, with what, and how often. It has `run` or `spark`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -31,6 +35,14 @@ pub struct Task {
     /// Charged to the queue, and enforced.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory: Option<Memory>,
+    /// Such as `gpu`.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    #[schema(value_type = IndexMap<String, u64>)]
+    pub resources: BTreeMap<Name, u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gang: Option<Gang>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub placement: Option<Arc<Placement>>,
     #[serde(skip_serializing_if = "IndexMap::is_empty")]
     pub env: IndexMap<String, String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -51,7 +63,7 @@ pub struct Task {
 }
 
 /// A shell script, or a program and its arguments.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, PartialEq, Hash, Serialize, Deserialize, ToSchema)]
 #[serde(untagged)]
 pub enum Command {
     Script(String),
@@ -67,6 +79,10 @@ pub struct Overrides {
     pub count: Option<u32>,
     pub retries: Option<u32>,
     pub timeout: Option<Period>,
+    pub gpu: Option<u32>,
+    /// Makes each step that is in no gang a gang of its own.
+    pub gang: bool,
+    pub priority: Option<i32>,
 }
 
 /// What a run takes from the shell that submitted it, on the server's own machine. It is never shown again.
@@ -81,6 +97,11 @@ pub struct Caller {
 impl Task {
     pub fn count(&self) -> u32 {
         self.count.unwrap_or(1)
+    }
+
+    /// How many of its tasks start together with their gang. They have the lowest indexes.
+    pub fn gang_members(&self) -> u32 {
+        self.gang.as_ref().map_or(0, |gang| gang.min.unwrap_or(self.count()))
     }
 
     pub fn grace(&self) -> Period {
@@ -128,6 +149,9 @@ impl Task {
         self.count = overrides.count.or(self.count);
         self.retries = overrides.retries.or(self.retries);
         self.timeout = overrides.timeout.or(self.timeout);
+        self.resources.extend("gpu".parse().ok().zip(overrides.gpu.map(u64::from)));
+        self.resources.retain(|_, count| *count > 0);
+        self.gang = self.gang.take().or(overrides.gang.then(Gang::default));
     }
 
     /// Values out of range, which overrides can bring too.
@@ -141,6 +165,11 @@ impl Task {
         let hints = [
             ("count", counted(self.count, 1, limits::TASKS_IN_RUN)),
             ("retries", counted(self.retries, 0, limits::RETRIES)),
+            (
+                "gang",
+                (self.gang_members() > limits::GANG.min(self.count()))
+                    .then(|| format!("a gang needs no more than `count`, and at most {}", limits::GANG)),
+            ),
             ("cpu", positive(self.cpu == Some(Cpu(0)))),
             ("memory", positive(self.memory == Some(Memory(0)))),
             ("timeout", positive(self.timeout == Some(Period(0)))),
@@ -151,20 +180,35 @@ impl Task {
         hints.into_iter().filter_map(refuse)
     }
 
+    /// The fields that the scheduler goes by.
+    pub(crate) fn read_demands(fields: &mut Fields) -> Self {
+        Self {
+            count: fields.number("count", 1..=limits::TASKS_IN_RUN),
+            cpu: fields.optional("cpu"),
+            memory: fields.optional("memory"),
+            resources: read_named(fields)
+                .into_iter()
+                .map(|(name, Count(count))| (name, count))
+                .filter(|(_, count)| *count > 0)
+                .collect(),
+            gang: fields.get("gang").and_then(|gang| read_gang(&gang)),
+            placement: fields.optional("placement").map(Arc::new),
+            timeout: fields.optional("timeout"),
+            ..Self::default()
+        }
+    }
+
     pub(crate) fn read_from(fields: &mut Fields) -> Self {
         let task = Self {
             run: fields.optional("run"),
             spark: fields.optional("spark").map(Box::new),
-            count: fields.number("count", 1..=limits::TASKS_IN_RUN),
-            cpu: fields.optional("cpu"),
-            memory: fields.optional("memory"),
             env: read_env(fields),
             files: fields.or_default("files"),
             outputs: fields.or_default("outputs"),
             retries: fields.number("retries", 0..=limits::RETRIES),
             backoff: fields.optional("backoff"),
-            timeout: fields.optional("timeout"),
             grace: fields.optional("grace"),
+            ..Self::read_demands(fields)
         };
         match (fields.has("run"), fields.has("spark")) {
             (true, true) => fields.field.note(|| {

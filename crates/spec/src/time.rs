@@ -101,7 +101,7 @@ impl FromStr for Period {
             .filter(|period| *period <= Self::LONGEST)
             .ok_or_else(|| {
                 Invalid::new(format!("{} is not a duration", quoted(text)))
-                    .hint("write it as `90s`, `5m` or `2h 30m`")
+                    .hint("write it as `90s`, `5m` or `2h 30m`, up to 100 years")
             })
     }
 }

@@ -18,6 +18,9 @@ pub struct Job {
     pub name: Name,
     #[serde(default)]
     pub queue: QueuePath,
+    /// Higher goes first inside its queue, and may evict lower.
+    #[serde(default, skip_serializing_if = "crate::queue::is_default")]
+    pub priority: i32,
     #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
     #[schema(value_type = IndexMap<String, Option<String>>)]
     pub params: Params,
@@ -30,6 +33,9 @@ pub struct Workflow {
     pub name: Name,
     #[serde(default)]
     pub queue: QueuePath,
+    /// Higher goes first inside its queue, and may evict lower.
+    #[serde(default, skip_serializing_if = "crate::queue::is_default")]
+    pub priority: i32,
     #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
     #[schema(value_type = IndexMap<String, Option<String>>)]
     pub params: Params,
@@ -53,9 +59,9 @@ pub struct Step {
 }
 
 impl From<Job> for Workflow {
-    fn from(Job { name, queue, params, task }: Job) -> Self {
+    fn from(Job { name, queue, priority, params, task }: Job) -> Self {
         let steps = [(name.clone(), Step { after: Vec::new(), task })].into();
-        Self { name, queue, params, env: IndexMap::new(), timeout: None, steps }
+        Self { name, queue, priority, params, env: IndexMap::new(), timeout: None, steps }
     }
 }
 
@@ -70,6 +76,7 @@ impl Job {
         let job = Self {
             name: read_name(&mut fields)?,
             queue: fields.or_default("queue"),
+            priority: read_priority(&mut fields),
             params: read_params(&mut fields),
             task: Task::read_from(&mut fields),
         };
@@ -88,13 +95,18 @@ impl Workflow {
         let workflow = Self {
             name: read_name(&mut fields)?,
             queue: fields.or_default("queue"),
+            priority: read_priority(&mut fields),
             params: read_params(&mut fields),
             env: task::read_env(&mut fields),
             timeout: fields.optional("timeout"),
             steps: read_steps(&mut fields),
         };
-        fields.finish(&["schedule", "priority"]);
+        fields.finish(&["schedule"]);
 
+        if workflow.gangs().iter().any(|gang| gang.len() > limits::GANG_STEPS) {
+            let invalid = Invalid::new(format!("a gang may have {} steps", limits::GANG_STEPS));
+            return field.refuse(invalid.hint("give like tasks one step, with `count`"));
+        }
         let scope = Scope(&workflow.params);
         let in_env =
             workflow.env.iter().filter_map(|(name, text)| Some(scope.check(text)?.at(["env", name])));
@@ -114,6 +126,20 @@ impl Workflow {
         self.steps.get_index(position).expect("positions come from this workflow")
     }
 
+    /// The positions of the steps of each gang.
+    pub fn gangs(&self) -> Vec<Vec<usize>> {
+        let mut gangs = IndexMap::<_, Vec<usize>>::new();
+        for (position, gang) in self
+            .steps
+            .values()
+            .enumerate()
+            .filter_map(|(position, step)| Some((position, step.task.gang.as_ref()?)))
+        {
+            gangs.entry(gang.name.as_ref().ok_or(position)).or_default().push(position);
+        }
+        gangs.into_values().collect()
+    }
+
     /// A value out of range, which overrides can bring too.
     pub fn range_problem(&self) -> Option<Problem> {
         let tasks: u64 = self.steps.values().map(|step| u64::from(step.task.count())).sum();
@@ -123,6 +149,16 @@ impl Workflow {
             return Some(
                 Invalid::new(message).hint("lower `count`, and let each task do more").at(["steps"]),
             );
+        }
+        if self.priority.unsigned_abs() > limits::PRIORITY as u32 {
+            return Some(priority_refusal().at(["priority"]));
+        }
+        let members =
+            |gang: &Vec<usize>| gang.iter().map(|step| self.step(*step).1.task.gang_members()).sum::<u32>();
+        if let Some(gang) = self.gangs().iter().find(|gang| gang.len() > 1 && members(gang) > limits::GANG) {
+            let invalid = Invalid::new(format!("a gang may need {} members", limits::GANG))
+                .hint("lower `count` or `min`");
+            return Some(invalid.at(["steps", self.step(gang[0]).0.as_str(), "gang"]));
         }
         let zero = Invalid::new("`timeout` is out of range").hint("give more than zero, or leave it out");
         (self.timeout == Some(Period(0))).then(|| zero.at(["timeout"]))
@@ -153,6 +189,24 @@ impl Workflow {
         }
         if problems.is_empty() { Ok(values) } else { Err(problems) }
     }
+}
+
+fn priority_refusal() -> Invalid {
+    Invalid::new("`priority` is out of range")
+        .hint(format!("give a whole number from -{0} to {0}", limits::PRIORITY))
+}
+
+pub(crate) fn read_priority(fields: &mut Fields) -> i32 {
+    let read = |field: Field| {
+        let priority = field
+            .text()?
+            .trim()
+            .parse()
+            .ok()
+            .filter(|priority: &i32| priority.unsigned_abs() <= limits::PRIORITY as u32);
+        field.accept(priority.ok_or_else(priority_refusal))
+    };
+    fields.get("priority").and_then(read).unwrap_or(0)
 }
 
 fn read_params(fields: &mut Fields) -> Params {

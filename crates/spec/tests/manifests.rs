@@ -70,7 +70,7 @@ max: {cpu: lots}
             "10:13 there is no step `extrct` | did you mean `extract`?",
             "10:21 these steps form a cycle: load → report → load | each waits for the next; remove one of them from `after`",
             "11:17 unknown name `regoin` in a template | did you mean `region`?",
-            "12:14 `10` is not a duration | write it as `90s`, `5m` or `2h 30m`",
+            "12:14 `10` is not a duration | write it as `90s`, `5m` or `2h 30m`, up to 100 years",
             "14:5 unknown field `needs` | did you mean `after`?",
             "16:5 `sql` is not supported by this version of Neap | remove it",
             "20:12 `lots` is not an amount of CPU | write it as `2`, `0.5` or `500m`",

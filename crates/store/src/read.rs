@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use neap_model::{Attempt, Plan, Run, RunHistory, Snapshot};
-use neap_spec::{Name, QueuePath, RunId, State};
+use neap_spec::{Name, Period, QueuePath, RunId, State};
 use serde::Deserialize;
 use serde::de::value::StrDeserializer;
 
@@ -33,6 +33,11 @@ impl Store {
             Ok(Snapshot {
                 queues: store.records("SELECT record FROM queues ORDER BY path", &[])?,
                 definitions: store.records("SELECT record FROM definitions ORDER BY path", &[])?,
+                pools: store.records("SELECT record FROM pools ORDER BY path", &[])?,
+                cordoned: store.records("SELECT record FROM cordons ORDER BY path", &[])?,
+                durations: store.rows("SELECT hash, milliseconds FROM durations", &[], |row| {
+                    Ok((row.number(0)? as u64, Period(row.number(1)? as u64)))
+                })?,
                 runs: live
                     .into_iter()
                     .filter_map(|run| store.history_of(run).transpose())

@@ -1,7 +1,7 @@
 //! The one way that anything is written.
 
 use neap_model::Changes;
-use neap_spec::RunId;
+use neap_spec::{Period, RunId};
 use serde::Serialize;
 use serde_json::to_string as json;
 
@@ -22,6 +22,13 @@ impl Store {
             for (path, definition) in &changes.definitions {
                 store.set("definitions", &path.to_string(), definition.as_ref())?;
             }
+            for (name, pool) in &changes.pools {
+                store.set("pools", name.as_str(), pool.as_ref())?;
+            }
+            for (node, is_cordoned) in &changes.cordons {
+                store.set("cordons", node.as_str(), is_cordoned.then_some(node))?;
+            }
+            changes.durations.iter().try_for_each(|(hash, duration)| store.set_duration(*hash, *duration))?;
             store.write_runs(changes)?;
             changes.deleted_runs.iter().try_for_each(|run| store.delete_run(*run))
         })
@@ -34,6 +41,16 @@ impl Store {
                 &[Text(path), Text(&json(record)?)],
             ),
             None => self.execute(&format!("DELETE FROM {table} WHERE path = $1"), &[Text(path)]),
+        }
+    }
+
+    fn set_duration(&mut self, hash: u64, duration: Option<Period>) -> Result<()> {
+        match duration {
+            Some(duration) => self.execute(
+                "INSERT INTO durations VALUES ($1, $2) ON CONFLICT (hash) DO UPDATE SET milliseconds = $2",
+                &[Number(hash as i64), Number(duration.0 as i64)],
+            ),
+            None => self.execute("DELETE FROM durations WHERE hash = $1", &[Number(hash as i64)]),
         }
     }
 

@@ -52,6 +52,9 @@ pub async fn delete(kind: Kind, names: &[String], format: Format) -> Result<Stat
     let connection = Connection::open()?;
     let mut deleted = Vec::new();
     for name in names {
+        if kind == Kind::Runs {
+            name.parse::<neap_spec::RunId>().map_err(bad_input)?;
+        }
         let one: Applied = connection.client.delete(&format!("{}/{name}", kind.plural())).await?;
         if format == Format::Text {
             terminal::print(describe(&one, false))?;

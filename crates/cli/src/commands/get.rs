@@ -1,8 +1,8 @@
 //! `neap get`.
 
-use anyhow::{Context, Result};
-use neap_api::{Definition, Detail, Node, Queue, Run, RunQuery, Step};
-use neap_spec::{Memory, State};
+use anyhow::Result;
+use neap_api::{Definition, Detail, Node, Pool, Queue, Run, RunQuery, Step};
+use neap_spec::{State, Time};
 
 use crate::arguments::{Format, Get, Kind};
 use crate::connection::Connection;
@@ -43,13 +43,15 @@ pub async fn get(get: Get, format: Format) -> Result<Status> {
         (Kind::Nodes, None) => {
             report(format, &client.get::<Vec<Node>>(&path).await?, |nodes| node_table(nodes))
         }
-        (Kind::Nodes, Some(name)) => {
-            let node =
-                client.get::<Vec<Node>>(&path).await?.into_iter().find(|node| node.name.as_str() == name);
-            report(format, &node.with_context(|| format!("there is no node `{name}`"))?, |node| {
-                node_table(std::slice::from_ref(node))
-            })
+        (Kind::Nodes, Some(name)) => report(format, &client.get(&format!("{path}/{name}")).await?, |node| {
+            node_table(std::slice::from_ref(node))
+        }),
+        (Kind::Pools, None) => {
+            report(format, &client.get::<Vec<Pool>>(&path).await?, |pools| pool_table(pools))
         }
+        (Kind::Pools, Some(name)) => report(format, &client.get(&format!("{path}/{name}")).await?, |pool| {
+            pool_table(std::slice::from_ref(pool))
+        }),
     }
 }
 
@@ -143,23 +145,89 @@ fn run_text(run: &Run, connection: &Connection) -> String {
 fn queue_table(queues: &[Queue]) -> String {
     let of =
         |used: String, most: Option<String>| most.map_or(used.clone(), |most| format!("{used} of {most}"));
-    let row = |queue: &Queue| {
-        let cpu = of(queue.used.cpu.to_string(), queue.max.cpu.map(|cpu| cpu.to_string()));
-        let memory = of(queue.used.memory.rounded(), queue.max.memory.map(Memory::rounded));
-        [queue.name.to_string(), queue.weight.to_string(), cpu, memory, queue.waiting.to_string()]
+    let row = |Queue { spec, guaranteed, used, waiting }: &Queue| {
+        let (cpu, memory) = (
+            of(used.cpu.to_string(), spec.max.cpu.map(String::from)),
+            of(used.memory.rounded(), spec.max.memory.map(String::from)),
+        );
+        let guaranteed = [
+            (guaranteed.cpu.0 > 0).then(|| format!("{} CPU", guaranteed.cpu)),
+            (guaranteed.memory.0 > 0).then(|| guaranteed.memory.rounded()),
+        ]
+        .into_iter()
+        .flatten()
+        .chain(guaranteed.named.iter().map(|(name, count)| format!("{count} {name}")));
+        let expiry = spec.expires.map(|expiry| expiry.time(Time::now()));
+        let expiry = expiry.map(|at| {
+            format!("{} {}", if at <= Time::now() { "expired" } else { "expires" }, local_time(at))
+        });
+        let notes = used
+            .named
+            .iter()
+            .map(|(name, count)| format!("{count} {name}"))
+            .chain(spec.draining.then(|| "draining".into()))
+            .chain(expiry);
+        [
+            spec.name.to_string(),
+            spec.weight.to_string(),
+            listed(guaranteed),
+            cpu,
+            memory,
+            waiting.to_string(),
+            listed(notes),
+        ]
     };
-    table(["QUEUE", "WEIGHT", "CPU", "MEMORY", "WAITING"], queues.iter().map(row))
+    table(["QUEUE", "WEIGHT", "GUARANTEE", "CPU", "MEMORY", "WAITING", ""], queues.iter().map(row))
+}
+
+fn listed(items: impl IntoIterator<Item = impl ToString>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
 
 fn node_table(nodes: &[Node]) -> String {
-    let row = |Node { name, size, used }: &Node| {
-        [
-            name.to_string(),
+    let row = |node: &Node| {
+        let Node { name, size, used, .. } = node;
+        let named = size
+            .named
+            .iter()
+            .map(|(name, count)| format!("{} of {count} {name}", used.named.get(name).unwrap_or(&0)));
+        let aside = node.set_aside_until.map(|until| format!("set aside until {}", local_time(until)));
+        let notes = named
+            .chain(node.taints.iter().map(|taint| format!("tainted {taint}")))
+            .chain(node.cordoned.then(|| "cordoned".into()))
+            .chain(aside);
+        let (cpu, memory) = (
             format!("{} of {}", used.cpu, size.cpu),
             format!("{} of {}", used.memory.rounded(), size.memory.rounded()),
+        );
+        [
+            name.to_string(),
+            cpu,
+            memory,
+            listed(&node.pools),
+            listed(node.labels.iter().map(|(label, value)| format!("{label}={value}"))),
+            listed(notes),
         ]
     };
-    table(["NODE", "CPU", "MEMORY"], nodes.iter().map(row))
+    table(["NODE", "CPU", "MEMORY", "POOLS", "LABELS", ""], nodes.iter().map(row))
+}
+
+fn pool_table(pools: &[Pool]) -> String {
+    let row = |Pool { spec, is_open, changes_at, members }: &Pool| {
+        let until = changes_at.map(|at| format!(" until {}", local_time(at))).unwrap_or_default();
+        let (state, hours) = (
+            if *is_open { "open" } else { "closed" },
+            spec.open.as_ref().map_or("always".into(), ToString::to_string),
+        );
+        [
+            spec.name.to_string(),
+            members.len().to_string(),
+            hours,
+            format!("{state}{until}"),
+            listed(spec.elastic.then_some("elastic")),
+        ]
+    };
+    table(["POOL", "NODES", "HOURS", "STATE", ""], pools.iter().map(row))
 }
 
 fn definition_table(definitions: &[Definition]) -> String {

@@ -3,6 +3,8 @@
 pub mod apply;
 pub mod get;
 pub mod logs;
+pub mod nodes;
 pub mod run;
 pub mod runs;
 pub mod server;
+pub mod sim;

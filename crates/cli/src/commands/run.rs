@@ -1,5 +1,6 @@
 //! `neap run`.
 
+use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -16,11 +17,11 @@ use crate::progress::Display;
 use crate::terminal::{self, table};
 
 pub async fn run(arguments: arguments::Run, format: Format) -> Result<Status> {
-    let arguments::Run { cpu, memory, count, retries, timeout, .. } = arguments;
+    let arguments::Run { cpu, memory, count, retries, timeout, gpu, gang, priority, .. } = arguments;
     let mut submission = Submission {
         queue: arguments.queue.clone(),
         params: arguments.params.iter().cloned().collect(),
-        overrides: Overrides { cpu, memory, count, retries, timeout },
+        overrides: Overrides { cpu, memory, count, retries, timeout, gpu, gang, priority },
         caller: caller(!arguments.command.is_empty())?,
         key: Some(format!("{:016x}{:016x}", random()?, random()?)),
         ..Submission::default()
@@ -31,9 +32,20 @@ pub async fn run(arguments: arguments::Run, format: Format) -> Result<Status> {
         Some(target) if is_file(target) => {
             file = Some(read_file(target.into(), &arguments, &mut submission)?)
         }
+        Some(_) if arguments.name.is_some() => {
+            return Err(bad_input("--name is for a command or a file; what was applied has its name"));
+        }
         Some(name) => submission.name = Some(name.into()),
     }
 
+    if !arguments.command.is_empty()
+        && rustix::io::ioctl_fionread(std::io::stdin()).is_ok_and(|waiting| waiting > 0)
+        && !std::io::stdin().is_terminal()
+    {
+        terminal::note(
+            "warning: standard input does not reach a task; redirect it inside the command instead",
+        );
+    }
     let connection = Connection::open()?;
     if let Some((manifests, _)) = &file {
         manifests.uploader.upload(&connection.client).await?;
@@ -98,6 +110,7 @@ fn command_job(arguments: &arguments::Run) -> Result<Manifest> {
     Ok(Manifest::Job(Job {
         name: arguments.name.clone().or(program).map_or_else(|| "command".parse(), Ok)?,
         queue: Default::default(),
+        priority: 0,
         params: arguments.params.iter().map(|(name, _)| (name.clone(), None)).collect(),
         task: Task {
             run: Some(Command::Arguments(words.iter().enumerate().map(verbatim).collect())),
@@ -114,6 +127,11 @@ fn read_file(
 ) -> Result<(Manifests, Vec<Origin>)> {
     let mut manifests = Manifests::load(&[path])?;
     manifests.accept()?;
+    if manifests.all().any(|(_, manifest)| matches!(manifest, Manifest::Pool(_))) {
+        return Err(bad_input(
+            "the file has a pool, which only `neap apply` takes; apply it, and then run by name",
+        ));
+    }
     let (queues, runnable): (Vec<_>, Vec<_>) =
         manifests.all().partition(|(_, manifest)| manifest.as_queue().is_some());
     let names: Vec<_> =
@@ -208,5 +226,11 @@ fn preview_text(preview: &Preview) -> String {
         ]
     });
     let steps = table(["STEP", "TASKS", "CPU", "MEMORY", "AFTER"], steps);
-    format!("would run {}/{}{params}\n{steps}", preview.queue, preview.name)
+    let start = if preview.reasons.is_empty() { "it would start at once" } else { "it would wait:" };
+    format!(
+        "would run {}/{}{params}\n{steps}{start}\n{}",
+        preview.queue,
+        preview.name,
+        super::runs::reasons_text(&preview.reasons)
+    )
 }

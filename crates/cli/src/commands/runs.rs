@@ -1,8 +1,8 @@
 //! `neap wait`, `cancel` and `why`.
 
 use anyhow::{Result, bail};
-use neap_api::{Run, WatchQuery, Why};
-use neap_spec::{Period, State};
+use neap_api::{Holder, Reason, Run, WatchQuery, Why};
+use neap_spec::{Period, State, Time};
 
 use crate::arguments::Format;
 use crate::connection::Connection;
@@ -43,7 +43,6 @@ pub async fn cancel(run: &str, detach: bool, format: Format) -> Result<Status> {
 }
 
 pub async fn why(run: &str, format: Format) -> Result<Status> {
-    const SHOWN: usize = 40;
     let connection = Connection::open()?;
     let why: Why = connection.client.get(&format!("runs/{}/why", connection.find_run(run).await?)).await?;
     terminal::report(format, &why, |why| {
@@ -53,15 +52,41 @@ pub async fn why(run: &str, format: Format) -> Result<Status> {
         } else {
             ""
         };
-        let mut text = format!("{} {verb} {}{nothing}\n", why.id, coloured(why.state));
-        for reason in why.reasons.iter().take(SHOWN) {
-            let tasks = if reason.tasks > 1 { format!(" ({} tasks)", reason.tasks) } else { String::new() };
-            text += &format!("  {}{tasks} {}: {}\n", reason.step, coloured(reason.state), reason.reason);
-            text.extend(reason.hint.iter().map(|hint| format!("    hint: {hint}\n")));
-        }
-        let more = why.reasons.len().checked_sub(SHOWN).filter(|more| *more > 0);
-        text + &more
-            .map(|more| format!("  and {}; `-o json` has them all\n", counted(more, "more step")))
-            .unwrap_or_default()
+        format!("{} {verb} {}{nothing}\n{}", why.id, coloured(why.state), reasons_text(&why.reasons))
     })
+}
+
+pub fn reasons_text(reasons: &[Reason]) -> String {
+    const SHOWN: usize = 40;
+    let soon = |at: Time| {
+        format!("in about {}", Period::seconds(Period::about(at.since(Time::now())).0.div_ceil(1000)))
+    };
+    let holder = |holder: &Holder| match holder.run.zip(holder.queue.as_ref()) {
+        Some((run, queue)) => format!("{run} in {queue} ({})", holder.resources),
+        None => format!("another tenant ({})", holder.resources),
+    };
+    let mut text = String::new();
+    for reason in reasons.iter().take(SHOWN) {
+        let tasks = if reason.tasks > 1 { format!(" ({} tasks)", reason.tasks) } else { String::new() };
+        text += &format!("  {}{tasks} {}: {}\n", reason.step, coloured(reason.state), reason.reason);
+        let kept = if reason.has_reservation { "; room is reserved for it as it frees" } else { "" };
+        let details = [
+            (
+                "held by",
+                Some(reason.holders.iter().map(holder).collect::<Vec<_>>().join(", "))
+                    .filter(|all| !all.is_empty()),
+            ),
+            ("in line", reason.place.map(|place| format!("number {place} in its queue{kept}"))),
+            ("starts", reason.estimated_start.map(soon)),
+            ("evicts others", reason.reclaims_at.map(soon)),
+            ("hint", reason.hint.clone()),
+        ];
+        text.extend(
+            details.into_iter().filter_map(|(label, detail)| Some(format!("    {label}: {}\n", detail?))),
+        );
+    }
+    let more = reasons.len().checked_sub(SHOWN).filter(|more| *more > 0);
+    text + &more
+        .map(|more| format!("  and {}; `-o json` has them all\n", counted(more, "more step")))
+        .unwrap_or_default()
 }

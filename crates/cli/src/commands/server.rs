@@ -39,6 +39,10 @@ pub fn serve(server: Server) -> Result<Status> {
             ..Settings::default()
         }
         .or(from_file);
+        let mut settings = settings;
+        settings.node.devices.extend(
+            "gpu".parse().ok().zip(server.gpu.map(|count| (0..count).map(|id| id.to_string()).collect())),
+        );
         neap_server::serve(&home, &settings, |info| {
             tracing::info!("Neap {} is listening on {}, with its home in {home}", info.version, info.url);
             if server.background {

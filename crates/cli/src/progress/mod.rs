@@ -34,7 +34,9 @@ pub struct Display<'a> {
     is_yielding: bool,
     /// Output that is about to be written, and whether each part is for stdout.
     pending: Vec<(bool, Vec<u8>)>,
+    writing: Option<tokio::task::JoinHandle<io::Result<()>>>,
     is_mid_line: bool,
+    has_cut_line: bool,
 }
 
 impl<'a> Display<'a> {
@@ -66,7 +68,9 @@ impl<'a> Display<'a> {
             drawn_at,
             is_yielding,
             pending,
+            writing: None,
             is_mid_line: false,
+            has_cut_line: false,
         })
     }
 
@@ -82,7 +86,7 @@ impl<'a> Display<'a> {
             events.into_iter().for_each(|event| self.take(event));
             if !self.pending.is_empty() || self.drawn_at.elapsed() >= FRAME {
                 self.erase()?;
-                self.flush()?;
+                self.flush().await?;
                 self.draw()?;
             }
         }
@@ -95,15 +99,30 @@ impl<'a> Display<'a> {
         self.pending.extend(line.map(|line| (false, format!("{line}\n").into())));
     }
 
-    fn flush(&mut self) -> io::Result<()> {
-        for (is_stdout, bytes) in std::mem::take(&mut self.pending) {
-            self.is_mid_line = !bytes.ends_with(b"\n");
-            match is_stdout {
-                true => write_output(&mut io::stdout().lock(), &bytes)?,
-                false => _ = write_output(&mut io::stderr().lock(), &bytes),
-            }
-        }
-        Ok(())
+    /// On another thread, so that Ctrl-C is heard while a pager is not reading.
+    async fn flush(&mut self) -> io::Result<()> {
+        self.finish_writing().await?;
+        let pending = std::mem::take(&mut self.pending);
+        let Some((_, last)) = pending.last() else { return Ok(()) };
+        self.is_mid_line = !last.ends_with(b"\n");
+        let is_cut = |(is_stdout, bytes): &(bool, Vec<u8>)| {
+            *is_stdout && memchr::memmem::find(bytes, neap_logs::CUT_MARK.as_bytes()).is_some()
+        };
+        self.has_cut_line |= pending.iter().any(is_cut);
+        self.writing = Some(tokio::task::spawn_blocking(move || {
+            pending.into_iter().try_for_each(|(is_stdout, bytes)| match is_stdout {
+                true => write_output(&mut io::stdout().lock(), &bytes),
+                false => write_output(&mut io::stderr().lock(), &bytes).or(Ok(())),
+            })
+        }));
+        self.finish_writing().await
+    }
+
+    async fn finish_writing(&mut self) -> io::Result<()> {
+        let Some(writing) = &mut self.writing else { return Ok(()) };
+        let written = writing.await;
+        self.writing = None;
+        written?
     }
 
     fn erase(&mut self) -> io::Result<()> {
@@ -133,21 +152,24 @@ impl<'a> Display<'a> {
 
     /// A line of the command's own, above the tree.
     pub fn say(&mut self, line: &str) -> io::Result<()> {
-        self.pending
-            .push((false, format!("{}{line}\n", if self.screen.is_some() { "\r\x1b[K" } else { "" }).into()));
         self.erase()?;
-        self.flush()
+        self.screen.iter().try_for_each(Term::flush)?;
+        terminal::note(format!("{}{line}", if self.screen.is_some() { "\r\x1b[K" } else { "" }));
+        Ok(())
     }
 
     /// Leaves the verdict, and with `-o json` the run.
     pub async fn finish(mut self) -> Result<Status> {
         self.transcript.finish(|piece| queue(&mut self.pending, self.format, &piece));
         self.erase()?;
-        self.flush()?;
+        self.flush().await?;
         self.draw()?;
         let state = self.tracker.run.state;
         let mut lines = self.tracker.closing_lines();
         lines[0] = terminal::colour(state).for_stderr().apply_to(&lines[0]).to_string();
+        lines.extend(self.has_cut_line.then(|| {
+            "warning: a line of its output was too long, and is cut; write such data to a file".into()
+        }));
         let line_break = if self.is_mid_line && self.screen.is_some() { "\n" } else { "" };
         terminal::note(line_break.to_string() + &terminal::defused(&lines.join("\n")));
         if self.format == Format::Json {

@@ -184,7 +184,7 @@ impl Step {
             Some((retry_at, ended_at)) => {
                 let delay = Period::about(retry_at.since(ended_at));
                 format!(
-                    "{which}attempt {} failed: {}; retrying in {delay}",
+                    "{which}attempt {} ended: {}; retrying in {delay}",
                     attempt.attempt,
                     attempt.verdict()
                 )

@@ -11,13 +11,20 @@ fn random_workflow(random: &mut Rng) -> String {
     let step = |step: usize| {
         let after: Vec<_> =
             (0..step).filter(|_| random.u8(..3) == 0).map(|earlier| format!("s{earlier}")).collect();
-        let (count, cpu, retries) = (random.u32(1..4), random.u32(1..3), random.u32(..3));
+        let (count, gang, retries) =
+            (random.u32(1..4), ["no", "no", "yes", "{min: 1}"][random.usize(..4)], random.u32(..3));
+        let cpu = if gang == "yes" { 1 } else { random.u32(1..3) };
         format!(
-            "s{step}: {{run: x, after: {after:?}, count: {count}, cpu: {cpu}, retries: {retries}, timeout: 9s}}"
+            "s{step}: {{run: x, after: {after:?}, count: {count}, cpu: {cpu}, gang: {gang}, retries: {retries}, timeout: 9s}}"
         )
     };
     let steps: Vec<_> = (0..5).map(step).collect();
-    format!("queue: {}, steps: {{{}}}", QUEUES[random.usize(..3)], steps.join(", "))
+    format!(
+        "queue: {}, priority: {}, steps: {{{}}}",
+        QUEUES[random.usize(..3)],
+        random.u8(..2),
+        steps.join(", ")
+    )
 }
 
 fn check_accounts(rig: &Rig) {
@@ -25,13 +32,14 @@ fn check_accounts(rig: &Rig) {
         let queue = queue.parse().unwrap();
         let live = rig.running.keys().map(|id| (rig.history(id.run), id.serial as usize));
         let held = live.filter(|(history, _)| history.run.queue.is_within(&queue));
-        let recount = held.fold(Resources::default(), |sum, (history, serial)| {
-            sum + history.attempts[serial - 1].resources
+        let recount = held.fold(Resources::default(), |mut sum, (history, serial)| {
+            sum += &history.attempts[serial - 1].resources;
+            sum
         });
-        assert_eq!(rig.core.usage(&queue).0, recount);
+        assert_eq!(rig.core.queue_status(&queue).used, recount);
         assert!(recount.cpu.0 <= most);
     }
-    assert!(rig.core.nodes().all(|(_, size, used)| used.fits_in(size)));
+    assert!(rig.core.nodes().all(|status| status.used.fits_in(&status.node.size)));
 }
 
 fn check_history(rig: &Rig, run: RunId) {
@@ -42,9 +50,28 @@ fn check_history(rig: &Rig, run: RunId) {
         let mut succeeded: Vec<_> =
             attempts.iter().filter(|one| one.state() == State::Succeeded).map(|one| one.index).collect();
         succeeded.sort_unstable();
-        assert!(succeeded.is_sorted_by(|one, next| one < next), "a task succeeded twice");
-        assert_eq!(history.steps[position] == State::Succeeded, succeeded.len() as u32 == step.task.count());
-        assert!(attempts.iter().all(|one| one.number - one.faults <= step.task.retries.unwrap() + 1));
+        assert!(
+            step.task.gang.is_some() || succeeded.is_sorted_by(|one, next| one < next),
+            "a task succeeded twice"
+        );
+        let last_try =
+            |index| attempts.iter().rfind(|attempt| attempt.index == index).map(|attempt| attempt.state());
+        assert_eq!(
+            history.steps[position] == State::Succeeded,
+            (0..step.task.count()).all(|index| last_try(index) == Some(State::Succeeded))
+        );
+        // Only its own failures spend a task's retries.
+        let is_own = |attempt: &&&neap_model::Attempt| {
+            attempt.state() == State::Failed
+                && !matches!(attempt.ending().unwrap().cause, Some(Cause::Lost | Cause::Preempted))
+        };
+        let has_spent_all = attempts.iter().filter(is_own).count() as u32 > step.task.retries.unwrap();
+        assert!(history.steps[position] != State::Failed || has_spent_all || history.run.stop.is_some());
+        assert!(
+            attempts
+                .iter()
+                .all(|one| one.number - one.faults - one.evictions <= step.task.retries.unwrap() + 1)
+        );
         let has_succeeded =
             |name| history.steps[history.plan.workflow.steps.get_index_of(name).unwrap()] == State::Succeeded;
         assert!(attempts.is_empty() || step.after.iter().all(has_succeeded));
@@ -56,7 +83,7 @@ fn accounts_equal_a_recount_and_every_run_ends_properly() {
     for seed in 0..60 {
         println!("seed {seed}");
         let (mut random, mut rig, mut runs) = (Rng::with_seed(seed), Rig::with_cores(4), Vec::new());
-        rig.apply("{kind: Queue, name: a, max: {cpu: 3}}\n---\n{kind: Queue, name: a/b}\n---\n{kind: Queue, name: c}");
+        rig.apply("{kind: Queue, name: a, max: {cpu: 3}}\n---\n{kind: Queue, name: a/b}\n---\n{kind: Queue, name: c, guarantee: {cpu: 2}, max_running_runs: 2, preemption: {after: 1s}}");
         for event in 0.. {
             match (random.u8(..20), random.choice(rig.running.keys().copied())) {
                 (0..2, _) if event < 100 => runs.push(rig.workflow(&random_workflow(&mut random))),

@@ -1,6 +1,9 @@
 //! The core's behaviour, as stories.
 
+mod gangs;
 mod laws;
+mod placement;
 mod queues;
 mod rig;
 mod runs;
+mod sharing;

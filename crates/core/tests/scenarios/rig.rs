@@ -6,14 +6,16 @@ use neap_core::{Core, Refusal, Submission, Target};
 use neap_model::{
     AttemptId, Changes, Ending, Launch, Node, Order, Report, RunHistory, Session, Snapshot, Start,
 };
-use neap_spec::{Cause, Cpu, Manifest, ManifestFile, Memory, Period, Resources, RunId, State, Time};
+use neap_spec::{Cause, Manifest, ManifestFile, Name, Nodes, Period, RunId, State, Time, TraceEntry};
 
 pub struct Rig {
     pub core: Core,
     pub now: Time,
+    /// Who submits.
+    pub user: Name,
     /// Every commit so far, merged.
     stored: Changes,
-    node: Node,
+    pub nodes: Vec<Node>,
     pub running: BTreeMap<AttemptId, Launch>,
     pub told_to_stop: Vec<AttemptId>,
     pub started: Vec<AttemptId>,
@@ -27,14 +29,38 @@ pub fn manifests(text: &str) -> Vec<Manifest> {
 
 impl Rig {
     pub fn with_cores(cores: u64) -> Self {
-        let size = Resources { cpu: Cpu::cores(cores), memory: Memory::mib(16 << 10) };
-        let node = Node { name: "local".parse().unwrap(), size, session: Session(1) };
+        Self::with_nodes(&format!("{{kind: Nodes, name: local, cpu: {cores}, memory: 16Gi}}"))
+    }
+
+    /// From `kind: Nodes` documents.
+    pub fn with_nodes(text: &str) -> Self {
+        let file = TraceEntry::parse(text.as_bytes());
+        assert_eq!(file.problems, []);
+        let groups = file
+            .manifests
+            .iter()
+            .filter_map(|(_, entry)| if let TraceEntry::Nodes(group) = entry { Some(group) } else { None });
+        let node = |(group, number): (&Nodes, u32)| {
+            let name = if group.count == 1 {
+                group.name.clone()
+            } else {
+                format!("{}{number}", group.name).parse().unwrap()
+            };
+            Node {
+                spec: group.traits.node(name, group.cpu, group.memory),
+                devices: group.traits.devices.clone(),
+                session: Session(1),
+            }
+        };
+        let nodes =
+            groups.flat_map(|group| (1..=group.count).map(move |number| (group, number))).map(node).collect();
         let (core, now) = (Core::restore(Snapshot::default()), "2027-01-02T08:30:00Z".parse().unwrap());
         let mut rig = Self {
             core,
             now,
+            user: Name::owner(),
             stored: Changes::default(),
-            node,
+            nodes,
             running: BTreeMap::new(),
             told_to_stop: vec![],
             started: vec![],
@@ -55,10 +81,25 @@ impl Rig {
                 .flatten()
                 .map(|stored| (**stored).clone())
                 .collect(),
+            pools: self.stored.pools.values().flatten().cloned().collect(),
+            cordoned: self
+                .stored
+                .cordons
+                .iter()
+                .filter(|(_, is_cordoned)| **is_cordoned)
+                .map(|(node, _)| node.clone())
+                .collect(),
+            durations: self
+                .stored
+                .durations
+                .iter()
+                .filter_map(|(key, took)| Some((*key, (*took)?)))
+                .collect(),
             runs: live.map(|run| self.history(run.id)).collect(),
             last_run: self.stored.runs.keys().last().map_or(0, |id| id.0),
         });
-        self.report(Report::Node(self.node.clone()));
+        self.nodes.iter().for_each(|node| self.core.report(Report::Node(node.clone()), self.now));
+        self.settle();
     }
 
     pub fn report(&mut self, report: Report) {
@@ -69,9 +110,23 @@ impl Rig {
     pub fn settle(&mut self) {
         while self.core.settle(self.now) {}
         let effects = self.core.take_effects();
-        let Changes { queues, definitions, plans, runs, steps, attempts, deleted_runs: _ } = effects.changes;
+        let Changes {
+            queues,
+            definitions,
+            pools,
+            cordons,
+            durations,
+            plans,
+            runs,
+            steps,
+            attempts,
+            deleted_runs: _,
+        } = effects.changes;
         self.stored.queues.extend(queues);
         self.stored.definitions.extend(definitions);
+        self.stored.pools.extend(pools);
+        self.stored.cordons.extend(cordons);
+        self.stored.durations.extend(durations);
         self.stored.plans.extend(plans);
         self.stored.runs.extend(runs);
         self.stored.steps.extend(steps);
@@ -88,7 +143,8 @@ impl Rig {
                     self.running.insert(id, *launch);
                     self.core.report(Report::Started(id, Start { at: self.now, pid: 1 }), self.now);
                 }
-                Order::Stop(id) => self.told_to_stop.push(id),
+                Order::Stop(id, _) if self.told_to_stop.contains(&id) => {}
+                Order::Stop(id, _) => self.told_to_stop.push(id),
                 Order::Release(_) => {}
             }
         }
@@ -109,16 +165,12 @@ impl Rig {
     }
 
     pub fn try_submit(&mut self, text: &str, params: &[(&str, &str)]) -> Result<RunId, Refusal> {
-        let submission = Submission {
-            target: Target::Given(manifests(text).remove(0).into(), Default::default()),
-            user: neap_spec::Name::owner(),
-            queues: Vec::new(),
-            queue: None,
-            params: params.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect(),
-            overrides: Default::default(),
-            caller: Default::default(),
-            key: None,
-        };
+        let mut submission = Submission::of(
+            Target::Given(manifests(text).remove(0).into(), Default::default()),
+            self.user.clone(),
+        );
+        submission.params =
+            params.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
         let id = self.core.submit(&submission, self.now);
         self.settle();
         id
@@ -137,9 +189,36 @@ impl Rig {
         self.settle();
     }
 
+    /// Stops at every timer on the way, as the server would.
     pub fn pass(&mut self, time: &str) {
-        self.now = self.now + time.parse::<Period>().unwrap();
-        self.settle();
+        let end = self.now + time.parse::<Period>().unwrap();
+        for turn in 0.. {
+            assert!(turn < 100_000, "the timers never rest");
+            self.now = self.core.next_timer().map_or(end, |timer| timer.clamp(self.now, end));
+            self.settle();
+            if self.now == end {
+                break;
+            }
+        }
+    }
+
+    /// The labels of those that were told to stop and have not.
+    pub fn stopping(&self) -> Vec<String> {
+        let mut labels: Vec<_> = self.told_to_stop.iter().map(|id| self.label(*id)).collect();
+        labels.sort();
+        labels
+    }
+
+    pub fn attempt(&self, id: AttemptId) -> &neap_model::Attempt {
+        &self.stored.attempts[&id]
+    }
+
+    /// The nodes of the running tasks whose labels start so.
+    pub fn nodes_of(&self, prefix: &str) -> Vec<String> {
+        let ids = self.running.keys().filter(|id| self.label(**id).starts_with(prefix));
+        let mut nodes: Vec<_> = ids.map(|id| self.attempt(*id).node.to_string()).collect();
+        nodes.sort();
+        nodes
     }
 
     /// `step`, or `step.index` if it has several tasks.
@@ -168,6 +247,7 @@ impl Rig {
 
     pub fn end(&mut self, id: AttemptId, exit_code: Option<i32>, cause: Option<Cause>) {
         self.running.remove(&id);
+        self.told_to_stop.retain(|other| *other != id);
         self.report(Report::Ended(id, Ending { start: None, at: self.now, exit_code, cause, message: None }));
     }
 

@@ -88,6 +88,6 @@ impl Processes {
             Some(sizes.get("Pss_Anon")? + sizes.get("Pss_Shmem")?)
         };
         family.iter().map(resident).sum::<u64>() > limit
-            && family.iter().filter_map(exact).sum::<u64>() > limit
+            && family.iter().map(|pid| exact(pid).unwrap_or_else(|| resident(pid))).sum::<u64>() > limit
     }
 }

@@ -31,6 +31,9 @@ const NEWS_DELAY: u64 = 10 * MILLISECOND;
 /// Between looks at memory where there are no cgroups, between kills, and between tries at a full disk.
 const AGAIN: u64 = 100 * MILLISECOND;
 
+/// What a task leaves behind gets this long to end by itself: it may be a filter that its output goes through.
+const LINGER: u64 = 1000 * MILLISECOND;
+
 /// Any other event is a task's slot times four, plus the position of its descriptor.
 const CHILD_ENDED: u64 = u64::MAX;
 const TIMER: u64 = u64::MAX - 1;
@@ -113,11 +116,11 @@ impl<'p> Supervisor<'p> {
     pub fn obey(&mut self, order: ToKeeper) {
         match order {
             ToKeeper::Start(spawn) => self.start(*spawn),
-            ToKeeper::Stop(id) => {
+            ToKeeper::Stop(id, grace) => {
                 if let Some(task) = self.memory.running.get_mut(&id) {
                     task.is_unwanted = true;
                     task.cause = task.cause.or(task.exit.is_none().then_some(Cause::Cancelled));
-                    task.wind_down(uptime());
+                    task.wind_down(uptime(), grace);
                     self.wake_at(uptime());
                 }
             }
@@ -250,8 +253,8 @@ impl<'p> Supervisor<'p> {
             if let Some(task) = owner.and_then(|id| self.memory.running.get_mut(&id)) {
                 task.strays.insert(pid);
                 if task.exit.is_some() && task.kill_at.is_none() {
-                    task.wind_down(uptime());
-                    self.wake_at(uptime());
+                    task.wind_down(uptime() + LINGER, task.grace);
+                    self.wake_at(uptime() + LINGER);
                 }
             }
         }
@@ -358,12 +361,13 @@ fn listen<const N: usize>(poller: &OwnedFd, task: &Task, positions: [usize; N]) 
 /// Returns when to look again.
 fn signal_if_due(task: &mut Task, all: &LazyCell<Processes>, now: u64) -> Option<u64> {
     let kill_at = task.kill_at?;
-    let signals = match std::mem::take(&mut task.needs_signal) {
+    let signals = match task.ask_at.take_if(|at| *at <= now) {
         _ if now >= kill_at => &[Signal::KILL][..],
         // A stopped process must run to hear it.
-        true => &[Signal::TERM, Signal::CONT],
-        false => return Some(kill_at),
+        Some(_) => &[Signal::TERM, Signal::CONT],
+        None => return Some(task.ask_at.map_or(kill_at, |at| at.min(kill_at))),
     };
+    task.has_lost_strays |= task.cause.is_none() && !task.strays.is_empty();
     for pid in all.family(task.roots()) {
         signals.iter().for_each(|signal| processes::signal(pid, *signal));
     }

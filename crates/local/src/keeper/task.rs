@@ -49,7 +49,10 @@ pub struct Task {
     pub strays: BTreeSet<u32>,
     /// When whatever is left of it is killed. Set once it has been asked to stop.
     pub kill_at: Option<u64>,
-    pub needs_signal: bool,
+    /// When its processes are to be asked to end.
+    pub ask_at: Option<u64>,
+    /// It ended by itself, and what it left running was stopped.
+    pub has_lost_strays: bool,
     /// Why the keeper ended it, if the keeper did.
     pub cause: Option<Cause>,
     /// Told to stop, even if too late to change its verdict.
@@ -101,7 +104,8 @@ impl Task {
             exit: None,
             strays: BTreeSet::new(),
             kill_at: None,
-            needs_signal: false,
+            ask_at: None,
+            has_lost_strays: false,
             cause: None,
             is_unwanted: false,
         })
@@ -120,11 +124,12 @@ impl Task {
             && self.cause != Some(Cause::Oom)
     }
 
-    /// Has its processes asked to end, and killed after the grace period.
-    pub fn wind_down(&mut self, now: u64) {
-        if self.kill_at.is_none() {
-            (self.kill_at, self.needs_signal) = (Some(now + self.grace.0 * 1_000_000), true);
+    /// Has its processes asked to end at a time, and killed `grace` later, unless either is due sooner.
+    pub fn wind_down(&mut self, at: u64, grace: Period) {
+        if self.kill_at.is_none() || self.ask_at.is_some() {
+            self.ask_at = Some(self.ask_at.map_or(at, |earlier| earlier.min(at)));
         }
+        self.kill_at = self.kill_at.into_iter().chain([at + grace.0 * 1_000_000]).min();
     }
 
     pub fn run_out_of_memory(&mut self, now: u64) {
@@ -153,6 +158,13 @@ impl Task {
         for pipe in PIPES {
             // Bounded, since it may have passed the pipe to some other process, which writes on.
             _ = (0..32).all(|_| self.read(pipe, buffer));
+        }
+        if std::mem::take(&mut self.has_lost_strays) {
+            self.log.append(
+                Stream::Note,
+                Time::now(),
+                b"[neap: processes that the task left running were stopped]\n",
+            );
         }
     }
 

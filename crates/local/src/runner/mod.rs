@@ -13,8 +13,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use neap_blobs::Blobs;
 use neap_logs::Rotation;
-use neap_model::{AttemptId, Ending, Launch, Node, Order, Program, Report, Session, Wanted};
-use neap_spec::{Cause, Name, Resources, Time};
+use neap_model::{AttemptId, Devices, Ending, Launch, Node, Order, Program, Report, Session, Wanted};
+use neap_spec::{Cause, Period, Time};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 use tokio::task::{AbortHandle, JoinSet};
 
@@ -27,8 +27,8 @@ use crate::protocol::{FromKeeper, Spawn, Status, ToKeeper};
 pub struct Config {
     pub places: Places,
     pub blobs: Blobs,
-    pub node: Name,
-    pub size: Resources,
+    pub node: neap_spec::Node,
+    pub devices: Devices,
     pub rotation: Rotation,
     /// A server that some command happened to start must not pass that command's choices on to other callers.
     pub has_own_environment: bool,
@@ -45,7 +45,8 @@ pub struct Runner {
 
 struct Task {
     launch: Arc<Launch>,
-    is_stopping: bool,
+    /// The grace, once it has been told to stop.
+    stop: Option<Period>,
     stage: Stage,
 }
 
@@ -134,11 +135,10 @@ impl Runner {
             Order::Start(launch) if self.tasks.contains_key(&launch.attempt) => {}
             Order::Start(launch) => {
                 let id = launch.attempt;
-                self.tasks
-                    .insert(id, Task { launch: launch.into(), is_stopping: false, stage: Stage::WithKeeper });
+                self.tasks.insert(id, Task { launch: launch.into(), stop: None, stage: Stage::WithKeeper });
                 self.start(id, link);
             }
-            Order::Stop(id) => self.stop(id, link),
+            Order::Stop(id, grace) => self.stop(id, grace, link),
             Order::Release(id) => {
                 self.tasks.remove(&id);
                 self.directories.forget(id);
@@ -150,9 +150,9 @@ impl Runner {
 
     fn adopt(&mut self, wanted: Vec<Wanted>) {
         let mut before = std::mem::take(&mut self.tasks);
-        for Wanted { launch, is_stopping } in wanted {
+        for Wanted { launch, stop } in wanted {
             let stage = before.remove(&launch.attempt).map_or(Stage::WithKeeper, |task| task.stage);
-            self.tasks.insert(launch.attempt, Task { launch: launch.into(), is_stopping, stage });
+            self.tasks.insert(launch.attempt, Task { launch: launch.into(), stop, stage });
         }
     }
 
@@ -160,8 +160,8 @@ impl Runner {
     async fn reconcile(&mut self, link: &mut Link) -> Result<()> {
         let (session, kept) = link.survey().await?;
         self.session = session;
-        let Config { node, size, .. } = &self.stager.config;
-        self.stager.report(Report::Node(Node { name: node.clone(), size: *size, session }));
+        let Config { node, devices, .. } = &self.stager.config;
+        self.stager.report(Report::Node(Node { spec: node.clone(), devices: devices.clone(), session }));
 
         let mut kept: HashMap<_, _> = kept.into_iter().collect();
         let mut wanted: Vec<_> = self.tasks.keys().copied().collect();
@@ -173,8 +173,8 @@ impl Runner {
                 (Stage::WithKeeper, Some(status)) => self.observe(id, status, link),
                 (Stage::WithKeeper, None) => self.start(id, link),
             }
-            if self.tasks[&id].is_stopping {
-                self.stop(id, link);
+            if let Some(grace) = self.tasks[&id].stop {
+                self.stop(id, grace, link);
             }
         }
         kept.into_iter().for_each(|(id, status)| self.observe(id, status, link));
@@ -187,7 +187,7 @@ impl Runner {
         if task.launch.session != self.session {
             return self.lose(id);
         }
-        if task.is_stopping {
+        if task.stop.is_some() {
             return self.end(id, Ending::without_exit(Cause::Cancelled, None, Time::now()));
         }
         let (stager, launch) = (self.stager.clone(), task.launch.clone());
@@ -209,7 +209,7 @@ impl Runner {
     }
 
     fn hand_over(&mut self, id: AttemptId, spawn: Result<Spawn>, link: &mut Link) {
-        let Some(task) = self.tasks.get_mut(&id).filter(|task| !task.is_stopping) else { return };
+        let Some(task) = self.tasks.get_mut(&id).filter(|task| task.stop.is_none()) else { return };
         match spawn {
             Ok(_) if task.launch.session != self.session => self.lose(id),
             Ok(spawn) => {
@@ -228,22 +228,22 @@ impl Runner {
         }
     }
 
-    fn stop(&mut self, id: AttemptId, link: &mut Link) {
+    fn stop(&mut self, id: AttemptId, grace: Period, link: &mut Link) {
         let Some(task) = self.tasks.get_mut(&id) else { return };
-        task.is_stopping = true;
+        task.stop = Some(grace);
         match &task.stage {
             Stage::Preparing(job) => {
                 job.abort();
                 self.end(id, Ending::without_exit(Cause::Cancelled, None, Time::now()));
             }
-            Stage::WithKeeper => link.send(&ToKeeper::Stop(id)),
+            Stage::WithKeeper => link.send(&ToKeeper::Stop(id, grace)),
             Stage::Collecting | Stage::Ended(_) => {}
         }
     }
 
     fn observe(&mut self, id: AttemptId, status: Status, link: &mut Link) {
         match (self.tasks.get_mut(&id), status) {
-            (None, Status::Running(_)) => link.send(&ToKeeper::Stop(id)),
+            (None, Status::Running(_)) => link.send(&ToKeeper::Stop(id, Period(0))),
             (None, Status::Ended { .. }) => link.send(&ToKeeper::Release(id)),
             (Some(_), Status::Running(start)) => {
                 self.stager.report(Report::Started(id, start));

@@ -57,8 +57,13 @@ pub(crate) async fn apply(State(app): Shared, body: Body) -> Result<Json<Vec<api
 }
 
 fn queue_view(core: &Core, queue: &Queue) -> api::Queue {
-    let (used, waiting) = core.usage(&queue.name);
-    api::Queue { name: queue.name.clone(), max: queue.max, weight: queue.weight, used, waiting }
+    let status = core.queue_status(&queue.name);
+    api::Queue {
+        spec: queue.clone(),
+        guaranteed: status.guarantee,
+        used: status.used,
+        waiting: status.waiting,
+    }
 }
 
 /// List queues, each before those beneath it
@@ -75,7 +80,7 @@ pub(crate) async fn queues(State(app): Shared, uri: Uri, Query(query): Query<Pag
         Ok(queues.take(size + 1).map(|(_, queue)| queue_view(turn.core, queue)).collect::<Vec<_>>())
     };
     let mut queues = app.engine.call(list).await?;
-    let next = queues.get(size).map(|_| ("after", queues[size - 1].name.to_string()));
+    let next = queues.get(size).map(|_| ("after", queues[size - 1].spec.name.to_string()));
     queues.truncate(size);
     Ok(page(queues, &uri, next))
 }

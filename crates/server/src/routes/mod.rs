@@ -2,6 +2,7 @@
 
 mod blobs;
 mod catalog;
+mod cluster;
 mod extract;
 mod pages;
 mod runs;
@@ -66,7 +67,12 @@ fn declared() -> OpenApiRouter<Arc<App>> {
         .routes(routes!(catalog::workflow, catalog::delete_workflow))
         .routes(routes!(blobs::missing))
         .routes(routes!(blobs::put))
-        .routes(routes!(system::nodes))
+        .routes(routes!(cluster::nodes))
+        .routes(routes!(cluster::node))
+        .routes(routes!(cluster::cordon))
+        .routes(routes!(cluster::pools))
+        .routes(routes!(cluster::pool, cluster::delete_pool))
+        .routes(routes!(cluster::history))
         .routes(routes!(system::info))
         .routes(routes!(system::stop))
 }

@@ -142,8 +142,13 @@ pub(crate) async fn submit(State(app): Shared, body: Body) -> Result<(StatusCode
 ))]
 pub(crate) async fn preview(State(app): Shared, body: Body) -> Result<Json<api::Preview>> {
     let submission = body.read(|request| app.read_submission(request))?;
-    let (_, plan) = app.engine.call(move |turn| Ok(turn.core.preview(&submission, turn.now)?)).await?;
-    Ok(Json(views::preview(&plan)))
+    let preview = move |turn: &mut Turn| {
+        let (run, plan) = turn.core.preview(&submission, turn.now)?;
+        let plan = std::sync::Arc::new(plan);
+        Ok((turn.core.why_preview(run, plan.clone()), plan))
+    };
+    let (waits, plan) = app.engine.call(preview).await?;
+    Ok(Json(views::preview(&plan, waits.into_iter().map(|wait| views::wait(wait, |_| true)).collect())))
 }
 
 /// List runs, the newest first
@@ -246,13 +251,7 @@ pub(crate) async fn cancel(State(app): Shared, Path(id): Path<RunId>) -> Result<
 pub(crate) async fn why(State(app): Shared, Path(id): Path<RunId>) -> Result<Json<api::Why>> {
     let run = app.run(id).await?;
     let waits = app.engine.call_then(|_| Ok(()), move |(), core, _| core.why(id, Time::now())).await?;
-    let waits = waits.into_iter().map(|wait| api::Reason {
-        step: wait.step,
-        state: spec::State::Waiting,
-        tasks: wait.tasks,
-        reason: wait.waiting.to_string(),
-        hint: None,
-    });
+    let waits = waits.into_iter().map(|wait| views::wait(wait, |_| true));
     let reasons = views::failures(&run).into_iter().chain(waits).collect();
     Ok(Json(api::Why { id, state: run.state, waiting: run.waiting, reasons }))
 }

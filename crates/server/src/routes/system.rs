@@ -1,4 +1,4 @@
-//! The server itself, and its nodes.
+//! The server itself.
 
 use axum::Json;
 use axum::extract::State;
@@ -16,18 +16,6 @@ use crate::failure::Result;
 ))]
 pub(crate) async fn info(State(app): Shared) -> Json<api::Info> {
     Json(app.info.clone())
-}
-
-/// List the nodes
-#[utoipa::path(get, path = "/api/v1/nodes", tag = "server", operation_id = "list_nodes", responses(
-    (status = 200, description = "Each with its size and what is held on it", body = Vec<api::Node>),
-    (status = "default", description = "A refusal", body = api::Failure),
-))]
-pub(crate) async fn nodes(State(app): Shared) -> Result<Json<Vec<api::Node>>> {
-    let list = |turn: &mut Turn| {
-        Ok(turn.core.nodes().map(|(name, size, used)| api::Node { name: name.clone(), size, used }).collect())
-    };
-    app.engine.call(list).await.map(Json)
 }
 
 /// Stop the server

@@ -40,7 +40,7 @@ fn history(id: u64, path: &str, state: State) -> RunHistory {
     }))
     .unwrap();
     let plan: Plan = from_value(json!({
-        "workflow": manifest().to_workflow(), "params": {"p": "1"}, "uploads": {}, "caller": {}, "ceiling": size,
+        "workflow": manifest().to_workflow(), "params": {"p": "1"}, "uploads": {}, "caller": {}, "ceiling": size, "default_task": {},
     }))
     .unwrap();
     let attempt = |serial: u32| -> Attempt {
@@ -79,17 +79,31 @@ fn live_state_is_loaded_as_it_was_committed(database: &Database) {
     let mut changes = creating(&[live.clone(), done.clone()]);
     changes.queues.extend([&kept, &dropped].map(|queue| (queue.name.clone(), Some(queue.clone()))));
     changes.definitions.insert(manifest().path().unwrap(), Some(Arc::new(definition.clone())));
+    let pool: neap_spec::Pool =
+        from_value(json!({"name": "night", "open": {"hours": ["22:00-07:00"], "zone": "Asia/Shanghai"}}))
+            .unwrap();
+    changes.pools.insert(pool.name.clone(), Some(pool.clone()));
+    changes.cordons.insert(pool.name.clone(), true);
+    changes.durations.extend([(u64::MAX, Some(neap_spec::Period(5))), (1, Some(neap_spec::Period(6)))]);
     store.commit(&changes).unwrap();
 
     (live.attempts[1].phase, live.steps[0], live.run.started_at) =
         (Phase::Admitted, State::Failed, Some(Time(9)));
     let mut changes = Changes { plans: Default::default(), ..creating(&[live.clone()]) };
     changes.queues.insert(dropped.name, None);
+    changes.durations.insert(1, None);
     store.commit(&changes).unwrap();
 
     let mut store = Store::open(&database.location).unwrap();
-    let expected =
-        Snapshot { queues: vec![kept], definitions: vec![definition], runs: vec![live], last_run: 2 };
+    let expected = Snapshot {
+        queues: vec![kept],
+        definitions: vec![definition],
+        cordoned: vec![pool.name.clone()],
+        pools: vec![pool],
+        durations: vec![(u64::MAX, neap_spec::Period(5))],
+        runs: vec![live],
+        last_run: 2,
+    };
     assert_eq!(store.load().unwrap(), expected);
     assert_eq!(store.history(RunId(2)).unwrap(), Some(done));
     assert_eq!(store.run_with_key("key of r2").unwrap(), Some(RunId(2)));

@@ -1,0 +1,144 @@
+//! Takes room back: for a queue that has been kept below its guarantee, and for priority inside a queue.
+//!
+//! It cannot loop. A claim never takes its queue beyond its guarantee, and only a queue that is beyond
+//! its own is evicted from; priorities are compared strictly.
+
+mod plan;
+
+use neap_spec::{Period, Time};
+use rustc_hash::FxHashMap;
+
+use crate::bits::Bits;
+use crate::tree::{Kind, ROOT};
+use crate::{Eviction, Scheduler};
+
+/// Claims are looked at no more often than this, times the tree's size in hundreds of branches.
+const INTERVAL: Period = Period(40);
+/// How many requests of different classes are tried for one branch before it is left for a while.
+const TRIES: usize = 3;
+const PROMISES_AT_ONCE: usize = 512;
+
+#[derive(Default)]
+pub(crate) struct Review {
+    pub due: Option<Time>,
+    /// Anything has changed since the last.
+    pub has_news: bool,
+    last: Time,
+    pub prioritised_jobs: usize,
+    /// By branch: a queue with a guarantee, or a queue's own work.
+    claims: FxHashMap<usize, Claim>,
+}
+
+#[derive(Clone, Copy)]
+struct Claim {
+    /// When it may begin to evict.
+    ripe_at: Time,
+    /// No plan could be made for it, and none is tried before this.
+    rests_until: Time,
+}
+
+impl Scheduler {
+    /// When a branch above a lane will evict others for its waiting work.
+    pub(crate) fn reclaims_at(&self, lane: usize) -> Option<Time> {
+        let claims = self.tree.path(lane).filter_map(|id| self.review.claims.get(&id));
+        claims.map(|claim| claim.ripe_at).filter(|at| *at > self.now).min()
+    }
+
+    /// Called once nothing more can be granted. Returns whether it has promised any room.
+    pub(crate) fn review_claims(&mut self) -> bool {
+        if self.tree.branches[ROOT].waiting == 0
+            || (self.tree.guaranteed.is_empty() && self.review.prioritised_jobs == 0)
+        {
+            self.review.due = None;
+            self.review.claims.clear();
+            return false;
+        }
+        let interval = Period(INTERVAL.0 * (self.tree.branches.len() as u64).div_ceil(100).min(25));
+        if self.review.has_news {
+            self.review.due =
+                self.review.due.into_iter().chain([self.now.max(self.review.last + interval)]).min();
+        }
+        if self.review.due.is_none_or(|due| due > self.now) {
+            return false;
+        }
+        (self.review.due, self.review.last) = (None, self.now);
+        let had_news = std::mem::take(&mut self.review.has_news);
+
+        let own_work = self
+            .tree
+            .branches
+            .iter()
+            .filter(|(_, branch)| !branch.priorities.is_empty() && branch.waiting > 0);
+        let own_work = own_work.filter(|_| self.review.prioritised_jobs > 0).map(|(id, _)| id);
+        let claimants: Vec<_> = self.tree.guaranteed.iter().copied().chain(own_work).collect();
+        let (before, mut has_promised) = (std::mem::take(&mut self.review.claims), false);
+        for id in claimants {
+            if self.claimed(id, &Bits::default()).is_none() {
+                continue;
+            }
+            let new =
+                || Claim { ripe_at: self.now + self.tree.preemption(id).after(), rests_until: self.now };
+            let mut claim = before.get(&id).copied().unwrap_or_else(new);
+            let (is_ripe, is_resting) = (claim.ripe_at <= self.now, claim.rests_until > self.now);
+            // Until it is ripe it evicts nobody, but it may take room that is only reserved.
+            if !is_resting && (is_ripe || !self.reservations.all.is_empty()) {
+                match self.press_claim(id, is_ripe) {
+                    true => has_promised = true,
+                    false if is_ripe => claim.rests_until = self.now + Period(4 * interval.0),
+                    false => claim.rests_until = claim.ripe_at.min(self.now + Period(4 * interval.0)),
+                }
+            }
+            let again = if !is_ripe {
+                Some(claim.ripe_at)
+            } else {
+                (is_resting && had_news).then_some(claim.rests_until)
+            };
+            self.review.due = self.review.due.into_iter().chain(again).min();
+            self.review.has_news |= is_ripe && is_resting && had_news;
+            self.review.claims.insert(id, claim);
+        }
+        has_promised
+    }
+
+    /// The request for which a branch has a right to others' room, leaving out some classes.
+    fn claimed(&self, id: usize, without: &Bits) -> Option<usize> {
+        let branch = Some(&self.tree.branches[id]).filter(|branch| !branch.wanted.is_empty())?;
+        let classes = self.classes.possible.without(without);
+        let Kind::Work(policy, _) = &branch.kind else {
+            let room = branch.limits.entitlement - (branch.used - branch.leaving + branch.promised);
+            return (room.0[0] > 0)
+                .then(|| self.first(id, &self.classes.within(&room).and(&classes), |_| true))?;
+        };
+        let lowest = *branch.priorities.keys().next().filter(|_| policy.preempts_by_priority())?;
+        self.first(id, &classes, |_| true)
+            .filter(|ask| self.jobs[&self.asks[*ask].request.ticket.run].priority > lowest)
+    }
+
+    /// Promises room to as many of a branch's requests as have a right to it. Returns whether any got some.
+    fn press_claim(&mut self, id: usize, may_evict: bool) -> bool {
+        let (mut failed, mut failures, mut promises) = (Bits::default(), 0, 0);
+        while failures < TRIES
+            && let Some(ask) = self.claimed(id, &failed)
+        {
+            let start = self.cluster.next_start();
+            let Some(plan) = self.plan(ask, id, may_evict, start) else {
+                failed.set(self.asks[ask].class, true);
+                failures += 1;
+                continue;
+            };
+            let reason = match self.tree.branches[id].kind {
+                Kind::Work(..) => Eviction::Priority(self.asks[ask].request.ticket.run),
+                _ => Eviction::Guarantee(self.tree.queue_path(id)),
+            };
+            let grace = self.tree.preemption(id).grace();
+            plan.overridden.into_iter().for_each(|reservation| self.drop_reservation(reservation));
+            plan.victims.into_iter().for_each(|victim| self.evict_with_gang(victim, grace, &reason));
+            self.promise(ask, plan.places);
+            promises += 1;
+            if promises == PROMISES_AT_ONCE {
+                break;
+            }
+        }
+        promises > 0
+    }
+}
