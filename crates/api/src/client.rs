@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use neap_spec::{Digest, RunId};
 use reqwest::header::LINK;
-use reqwest::{Method, RequestBuilder, Response};
+use reqwest::{Certificate, Method, RequestBuilder, Response};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -38,13 +38,17 @@ pub struct Client {
     token: String,
 }
 
-fn builder() -> reqwest::ClientBuilder {
+/// For the server's side of TLS too.
+pub fn crypto() -> rustls::crypto::CryptoProvider {
     #[allow(
         deprecated,
         reason = "it lacks only post-quantum key exchange, and the other provider needs CMake"
     )]
-    let provider = rustls::crypto::ring::default_provider();
-    _ = provider.install_default();
+    rustls::crypto::ring::default_provider()
+}
+
+fn builder() -> reqwest::ClientBuilder {
+    _ = crypto().install_default();
     reqwest::Client::builder()
         .redirect(reqwest::redirect::Policy::none())
         .connect_timeout(Duration::from_secs(10))
@@ -52,12 +56,16 @@ fn builder() -> reqwest::ClientBuilder {
 }
 
 impl Client {
-    pub fn new(url: &str, token: String) -> Result<Self> {
+    /// `authority` is the PEM of the certificates to trust, in place of the system's.
+    pub fn new(url: &str, token: String, authority: Option<&str>) -> Result<Self> {
         let url =
             if url.contains("://") { url.trim_end_matches('/').into() } else { format!("http://{url}") };
         // Loading the system's certificates takes longer than a whole local run.
-        let builder =
-            if url.starts_with("https:") { builder() } else { builder().tls_certs_only([]).no_proxy() };
+        let builder = match (url.starts_with("https:"), authority) {
+            (true, Some(pem)) => builder().tls_certs_only(Certificate::from_pem_bundle(pem.as_bytes())?),
+            (true, None) => builder(),
+            (false, _) => builder().tls_certs_only([]).no_proxy(),
+        };
         Ok(Self { http: builder.build()?, url, token })
     }
 
@@ -65,6 +73,10 @@ impl Client {
     pub fn local(socket: &Path, token: String) -> Result<Self> {
         let http = builder().tls_certs_only([]).no_proxy().unix_socket(socket).build()?;
         Ok(Self { http, url: "http://localhost".into(), token })
+    }
+
+    pub fn url(&self) -> &str {
+        &self.url
     }
 
     pub fn token(&self) -> &str {
@@ -107,6 +119,10 @@ impl Client {
 
     pub async fn post<T: DeserializeOwned>(&self, path: &str, content: &impl Serialize) -> Result<T> {
         body(send(self.request(Method::POST, path).json(content)).await?).await
+    }
+
+    pub async fn put<T: DeserializeOwned>(&self, path: &str, content: Vec<u8>) -> Result<T> {
+        body(send(self.request(Method::PUT, path).body(content)).await?).await
     }
 
     pub async fn delete<T: DeserializeOwned>(&self, path: &str) -> Result<T> {

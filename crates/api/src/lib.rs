@@ -4,13 +4,16 @@ mod client;
 mod events;
 mod objects;
 mod requests;
+mod tenancy;
 mod transcript;
 
-pub use client::{Client, Error, Events};
+pub use client::{Client, Error, Events, crypto};
 pub use events::{Event, Output};
 pub use objects::{
     Action, Applied, Attempt, Definition, Failure, Info, Node, Preview, PreviewStep, Queue, Reason, Run,
     Step, Why,
 };
 pub use requests::{ApplyRequest, Detail, Document, RunQuery, StopRequest, Submission, WatchQuery};
+pub use reqwest::Url;
+pub use tenancy::{AuditEntry, AuditQuery, Me, Secret, Token, TokenRequest, User};
 pub use transcript::{Layout, Piece, Transcript};

@@ -1,7 +1,9 @@
 //! What the server answers with.
 
 use indexmap::IndexMap;
-use neap_spec::{Cause, Limit, Manifest, Name, Problem, QueuePath, Resources, RunId, State, Time, Weight};
+use neap_spec::{
+    Access, Cause, Limit, Manifest, Name, Problem, QueuePath, Resources, RunAs, RunId, State, Time, Weight,
+};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -123,6 +125,10 @@ pub struct Queue {
     pub used: Resources,
     /// Tasks that wait for room.
     pub waiting: u64,
+    /// As it is written on this queue, without what it inherits. So are `tenant` and `run_as`.
+    pub access: Access,
+    pub tenant: bool,
+    pub run_as: Option<RunAs>,
 }
 
 /// An applied job or workflow.
@@ -132,6 +138,7 @@ pub struct Definition {
     pub queue: QueuePath,
     pub version: u32,
     pub applied_at: Time,
+    pub applied_by: Name,
     pub manifest: Manifest,
 }
 

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
-use neap_spec::Digest;
+use neap_spec::{Digest, Name};
 use sha2::{Digest as _, Sha256};
 
 #[derive(Debug, thiserror::Error)]
@@ -41,6 +41,21 @@ impl Blobs {
         self.path(digest).exists()
     }
 
+    /// Whether this user has uploaded it, and so knows more than its digest.
+    pub fn is_from(&self, digest: &Digest, user: &Name) -> bool {
+        self.receipts(user).join(digest.as_str()).exists() && self.has(digest)
+    }
+
+    /// Not synced: if the receipt is lost, the user is asked for the file again.
+    pub fn note_upload(&self, digest: &Digest, user: &Name) -> io::Result<()> {
+        fs::create_dir_all(self.receipts(user))?;
+        File::create(self.receipts(user).join(digest.as_str())).map(drop)
+    }
+
+    fn receipts(&self, user: &Name) -> PathBuf {
+        self.directory.join("receipts").join(digest_of(user.as_str()).as_str())
+    }
+
     pub fn put(&self, digest: &Digest, content: impl Read) -> Result<(), Error> {
         let mut file = tempfile::NamedTempFile::new_in(self.incoming())?;
         let found = copy_and_digest(content, &mut file)?;
@@ -51,6 +66,10 @@ impl Blobs {
         file.persist(self.path(digest)).map_err(io::Error::from)?;
         Ok(File::open(&self.directory)?.sync_all()?)
     }
+}
+
+pub fn digest_of(bytes: impl AsRef<[u8]>) -> Digest {
+    <[u8; 32]>::from(Sha256::digest(bytes)).into()
 }
 
 pub fn digest(content: impl Read) -> io::Result<Digest> {

@@ -1,5 +1,7 @@
 //! The command line. The doc comments here are the help.
 
+pub mod tenancy;
+
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
@@ -18,7 +20,8 @@ use neap_spec::{Cpu, Memory, Name, Period, QueuePath, State};
 
 Environment:
   NEAP_HOME             the local server's state [default: ~/.local/share/neap]
-  NEAP_URL, NEAP_TOKEN  a remote server; without them, the local one is started if need be
+  NEAP_URL, NEAP_TOKEN  a remote server; without them or `neap login`, the local one is started if need be
+  NEAP_CA               a file with the certificate of that server's private authority
 
 Exit status:
   0 done, 1 the run failed or was cancelled, 2 bad input, 3 the server is unreachable or said no"
@@ -130,11 +133,8 @@ Tasks get SIGTERM, and SIGKILL after their `grace` (10s by default).")]
     /// Show the server's address, process and version
     #[command(after_help = "Examples:\n  neap info -o json")]
     Info,
-    /// Print your token, for the REST API
-    #[command(
-        after_help = "Examples:\n  curl -H \"Authorization: Bearer $(neap token)\" \"$URL/api/v1/runs\""
-    )]
-    Token,
+    #[command(flatten)]
+    Tenancy(tenancy::Tenancy),
     /// Run the server in the foreground, or stop it
     #[command(after_help = "Examples:
   neap server --cpu 16 --memory 64Gi
@@ -269,7 +269,13 @@ pub struct Server {
     /// The API's address [default: a port on 127.0.0.1, which this home then keeps]
     #[arg(long, value_name = "ADDR")]
     pub listen: Option<SocketAddr>,
-    /// Listen beyond loopback, although tokens then cross the network in the clear
+    /// Serve the API over TLS with this certificate and its chain, in PEM
+    #[arg(long, value_name = "FILE")]
+    pub tls_cert: Option<PathBuf>,
+    /// The certificate's private key, in PEM
+    #[arg(long, value_name = "FILE")]
+    pub tls_key: Option<PathBuf>,
+    /// Listen beyond loopback without TLS, although tokens then cross the network in the clear
     #[arg(long)]
     pub allow_plaintext: bool,
     /// Schedule as if the machine had this many cores

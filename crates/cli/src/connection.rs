@@ -1,4 +1,4 @@
-//! Finds the server: the one that `NEAP_URL` names, or the home's, which is started if need be.
+//! Finds the server: the one that `NEAP_URL` or `neap login` names, or the home's, which is started if need be.
 
 use std::io::Read;
 use std::os::unix::net::UnixStream;
@@ -11,6 +11,7 @@ use neap_server::Home;
 use neap_spec::RunId;
 
 use crate::exit::bad_input;
+use crate::login::{Login, read_authority};
 
 /// What a server in the background says when there is one to talk to, be it itself or a rival.
 pub const READY: &str = "ready";
@@ -22,12 +23,26 @@ pub struct Connection {
     _socket: Option<SocketPath>,
 }
 
-fn variable(name: &str) -> Option<String> {
+pub fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().map(|value| value.trim().to_string()).filter(|value| !value.is_empty())
 }
 
 pub fn remote_url() -> Option<String> {
-    variable("NEAP_URL")
+    variable("NEAP_URL").or_else(|| Some(Login::load().ok()??.url))
+}
+
+/// Only then may a run take this shell's directory and environment.
+pub fn is_local_owner() -> bool {
+    let is_homes = |token| Home::locate().is_ok_and(|home| home.token().is_ok_and(|own| own == token));
+    remote_url().is_none() && variable("NEAP_TOKEN").is_none_or(is_homes)
+}
+
+pub fn is_token(text: &str) -> bool {
+    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic())
+}
+
+pub fn authority_from_environment() -> Result<Option<String>> {
+    variable("NEAP_CA").map(|file| read_authority(file.as_ref())).transpose()
 }
 
 pub fn is_listening(home: &Home) -> bool {
@@ -37,14 +52,23 @@ pub fn is_listening(home: &Home) -> bool {
 impl Connection {
     pub fn open() -> Result<Self> {
         let token = variable("NEAP_TOKEN");
-        if token.as_ref().is_some_and(|token| !token.bytes().all(|byte| byte.is_ascii_graphic())) {
+        if token.as_ref().is_some_and(|token| !is_token(token)) {
             return Err(bad_input("NEAP_TOKEN holds something other than a token"));
         }
+        let login = Login::load()?;
         if let Some(url) = remote_url() {
-            let token = token.context(
+            // A stored token goes to no other server than its own.
+            let login = login.filter(|login| login.url == url.trim_end_matches('/'));
+            let (stored, authority) = login.map(|login| (login.token, login.authority)).unzip();
+            let token = token.or(stored).context(
                 "NEAP_URL is set, so NEAP_TOKEN must be too; `neap token` prints it on the server",
             )?;
-            return Ok(Self { client: Client::new(&url, token)?, home: None, _socket: None });
+            let authority = authority_from_environment()?.or(authority.flatten());
+            return Ok(Self {
+                client: Client::new(&url, token, authority.as_deref())?,
+                home: None,
+                _socket: None,
+            });
         }
         let home = Home::locate()?;
         if !is_listening(&home) {

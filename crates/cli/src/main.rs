@@ -5,6 +5,7 @@ mod commands;
 mod connection;
 mod exit;
 mod follow;
+mod login;
 mod manifests;
 mod progress;
 mod terminal;
@@ -34,7 +35,7 @@ fn dispatch(Arguments { command, output }: Arguments) -> Result<Status> {
         Command::Why { run } => block_on(commands::runs::why(&run, output)),
         Command::Delete { kind, names } => block_on(commands::apply::delete(kind, &names, output)),
         Command::Info => block_on(commands::server::info(output)),
-        Command::Token => block_on(commands::server::token(output)),
+        Command::Tenancy(command) => block_on(commands::tenancy::dispatch(command, output)),
         Command::Server(server) => match server.command {
             Some(ServerCommand::Stop { all }) => block_on(commands::server::stop(all, output)),
             None => commands::server::serve(server),

@@ -79,6 +79,12 @@ pub fn table<const N: usize>(heading: [&str; N], rows: impl IntoIterator<Item = 
     columns(&rows).join("\n") + "\n"
 }
 
+/// A line for each that has a value.
+pub fn facts<'a>(facts: impl IntoIterator<Item = (&'a str, String)>) -> String {
+    let facts = facts.into_iter().filter(|(_, value)| !value.is_empty());
+    columns(&facts.map(|(name, value)| vec![format!("{name}:"), value]).collect::<Vec<_>>()).join("\n") + "\n"
+}
+
 pub fn colour(state: State) -> Style {
     match state {
         State::Waiting => Style::new().yellow(),

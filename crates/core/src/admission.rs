@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use indexmap::IndexMap;
-use neap_model::{Plan, Run};
+use neap_model::{Identity, Plan, Run};
 use neap_spark::LocalSize;
 use neap_spec::{
     Caller, Cpu, Invalid, Manifest, Memory, Name, Overrides, Problem, Queue, QueuePath, Resources, RunId,
@@ -27,6 +27,8 @@ pub enum Target {
 pub struct Submission {
     pub target: Target,
     pub user: Name,
+    /// Settled by `authorize_run`.
+    pub identity: Identity,
     /// Applied along with it.
     pub queues: Vec<Queue>,
     pub queue: Option<QueuePath>,
@@ -161,7 +163,8 @@ impl Core {
             stop: None,
             key: submission.key.clone(),
         };
-        let plan = Plan { workflow, params, uploads, caller: submission.caller.clone(), ceiling };
+        let (caller, identity) = (submission.caller.clone(), submission.identity.clone());
+        let plan = Plan { workflow, params, uploads, caller, identity, ceiling };
         match launch::oversized_step(&run, &plan) {
             Some((step, invalid)) => Err(refuse(invalid.at(manifest.step_field(step)))),
             None => Ok((run, plan)),

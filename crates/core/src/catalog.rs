@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use neap_model::Definition;
-use neap_spec::{FullPath, Invalid, Manifest, Problem, Queue, QueuePath, Time, Uploads, limits, suggest};
+use neap_spec::{
+    FullPath, Invalid, Manifest, Name, Problem, Queue, QueuePath, Time, Uploads, limits, suggest,
+};
 
 use crate::{Core, Refusal, admission};
 
@@ -44,6 +46,11 @@ impl<'a> QueueDraft<'a> {
 
     pub fn get(&self, path: &QueuePath) -> Option<&Queue> {
         self.changed.get(path).or_else(|| self.stored.get(path))
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Queue> {
+        let kept = self.stored.values().filter(|queue| !self.changed.contains_key(&queue.name));
+        kept.chain(self.changed.values())
     }
 
     /// The queue and each above it.
@@ -98,6 +105,7 @@ impl Core {
     pub fn apply(
         &mut self,
         documents: Vec<(Manifest, Uploads)>,
+        user: &Name,
         dry_run: bool,
         now: Time,
     ) -> Result<Vec<Applied>, Refusal> {
@@ -120,7 +128,13 @@ impl Core {
             };
             if !dry_run && (change.files_differ || change.before.as_ref() != Some(&manifest)) {
                 let version = stored.map_or(1, |stored| stored.version + 1);
-                let definition = Arc::new(Definition { manifest, uploads, version, applied_at: now });
+                let definition = Arc::new(Definition {
+                    manifest,
+                    uploads,
+                    version,
+                    applied_at: now,
+                    applied_by: user.clone(),
+                });
                 self.outside.effects.changes.definitions.insert(path.clone(), Some(definition.clone()));
                 self.catalog.definitions.insert(path, definition);
             }
@@ -145,7 +159,7 @@ impl Core {
             .collect()
     }
 
-    pub(crate) fn queue_change(&self, queue: &Queue) -> Applied {
+    pub fn queue_change(&self, queue: &Queue) -> Applied {
         let before = self.catalog.queues.get(&queue.name).cloned().map(Manifest::Queue);
         Applied { before, after: Manifest::Queue(queue.clone()), files_differ: false }
     }
@@ -153,6 +167,7 @@ impl Core {
     pub(crate) fn store_queues(&mut self, queues: BTreeMap<QueuePath, Queue>) {
         for (path, queue) in queues {
             if self.catalog.queues.insert(path.clone(), queue.clone()).as_ref() != Some(&queue) {
+                self.note_access(&queue);
                 self.outside.effects.changes.queues.insert(path, Some(queue.clone()));
                 self.outside.scheduler.set_queue(queue);
             }
@@ -179,6 +194,7 @@ impl Core {
             return Err(Refusal::Conflict(format!("the queue `{path}` cannot be deleted: {obstacle}")));
         }
         self.catalog.queues.remove(path);
+        self.forget_access(path);
         self.outside.scheduler.remove_queue(path);
         self.outside.effects.changes.queues.insert(path.clone(), None);
         Ok(())

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use neap_model::{Attempt, Input, Launch, Plan, Program, Run, SparkLaunch};
 use neap_spec::template::{self, param_variable};
-use neap_spec::{Command, Invalid, Name, RelativePath, limits};
+use neap_spec::{Command, EnvValue, FullPath, Invalid, Name, RelativePath, limits};
 
 use crate::admission;
 use crate::run::LiveRun;
@@ -53,8 +53,13 @@ pub(crate) fn oversized_step<'a>(run: &Run, plan: &'a Plan) -> Option<(&'a Name,
     let values = Values::new(run, plan, u32::MAX, u32::MAX);
     let length = |text: &str| values.pieces(text).map(str::len).sum::<usize>();
     let measure = |(longest, total): (usize, usize), length: usize| (longest.max(length), total + length + 1);
-    let shared =
-        plan.workflow.env.values().map(|text| length(text)).chain(plan.params.values().map(String::len));
+    let shared = plan
+        .workflow
+        .env
+        .values()
+        .filter_map(EnvValue::text)
+        .map(|text| length(text))
+        .chain(plan.params.values().map(String::len));
     let shared = shared.fold((0, 0), measure);
     plan.workflow.steps.iter().find_map(|(name, step)| {
         let (longest, total) = step.task.templates().map(|(.., text)| length(text)).fold(shared, measure);
@@ -75,13 +80,12 @@ impl LiveRun {
         let (name, step) = self.plan.workflow.step(attempt.step);
         let task = &step.task;
         let values = Values::new(&self.record, &self.plan, attempt.index, attempt.number);
-        let users = self
-            .plan
-            .workflow
-            .env
-            .iter()
-            .chain(&task.env)
-            .map(|(name, text)| (name.clone(), values.fill(text)));
+        let shared = self.plan.workflow.env.iter().filter(|(name, _)| !task.env.contains_key(*name));
+        let env = shared.chain(&task.env);
+        let users = env.clone().filter_map(|(name, value)| Some((name.clone(), values.fill(value.text()?))));
+        let secret = |name: &Name| FullPath { queue: self.plan.identity.tenant.clone(), name: name.clone() };
+        // Only the owner may hold more memory than is charged.
+        let charged = self.plan.identity.account.as_ref().map(|_| attempt.resources.memory);
         let ours = [
             ("NEAP_STEP", name.to_string()),
             ("NEAP_COUNT", task.count().to_string()),
@@ -98,7 +102,8 @@ impl LiveRun {
                 .chain(values.variables())
                 .chain(ours.map(|(name, value)| (name.into(), value)))
                 .collect(),
-            memory_limit: task.memory,
+            secrets: env.filter_map(|(name, value)| Some((name.clone(), secret(value.secret()?)))).collect(),
+            memory_limit: task.memory.or(charged),
             grace: task.grace(),
             files: uploads.flatten().cloned().collect(),
             inputs,

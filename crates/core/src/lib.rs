@@ -6,13 +6,18 @@
 
 mod admission;
 mod catalog;
+mod guard;
+mod identity;
 mod launch;
 mod lifecycle;
+mod policy;
 mod restore;
+mod rights;
 mod run;
 mod why;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use neap_model::{AttemptId, Changes, Node, Order};
 use neap_sched::Scheduler;
@@ -20,6 +25,9 @@ use neap_spec::{Name, Problem, QueuePath, Resources, RunId, Time};
 
 pub use admission::{Submission, Target, size_problems, task_size};
 pub use catalog::{Applied, Catalog};
+pub use identity::Accounts;
+pub use policy::{Credential, Policy};
+pub use rights::Rights;
 pub use why::{StepWait, Waiting};
 
 use crate::run::LiveRun;
@@ -32,6 +40,11 @@ pub enum Refusal {
     NotFound(String),
     #[error("{0}")]
     Conflict(String),
+    #[error("{0}")]
+    Unauthenticated(String),
+    /// The admins of `queue` hear of it in the audit trail.
+    #[error("{message}")]
+    Forbidden { message: String, queue: Option<QueuePath> },
 }
 
 #[derive(Debug, Default)]
@@ -42,6 +55,7 @@ pub struct Effects {
 
 pub struct Core {
     catalog: Catalog,
+    policy: Arc<Policy>,
     nodes: BTreeMap<Name, Node>,
     runs: BTreeMap<RunId, LiveRun>,
     last_run: u64,

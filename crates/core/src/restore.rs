@@ -7,7 +7,7 @@ use neap_model::{Order, RunHistory, Snapshot, Wanted};
 use neap_spec::{Queue, State};
 
 use crate::run::LiveRun;
-use crate::{Catalog, Core, Outside};
+use crate::{Catalog, Core, Outside, Policy};
 
 impl Core {
     /// Its first order is `Adopt`. It starts nothing until a runner has reported a node.
@@ -30,7 +30,8 @@ impl Core {
             runs.insert(run.record.id, run);
         }
         outside.effects.orders.push(Order::Adopt(wanted));
-        Self { catalog, nodes: BTreeMap::new(), runs, last_run: snapshot.last_run, outside }
+        let policy = Policy::restore(snapshot.tenancy, &catalog);
+        Self { catalog, policy, nodes: BTreeMap::new(), runs, last_run: snapshot.last_run, outside }
     }
 }
 

@@ -32,6 +32,8 @@ const NAMES: [&str; 22] = [
 ];
 const PREFIXES: [&str; 3] = ["LC_", "PIP_", "XDG_"];
 
+pub(crate) const USUAL_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+
 pub(crate) type Environment = BTreeMap<String, String>;
 
 /// The part of this process's environment that is passed on.
@@ -50,7 +52,7 @@ pub(crate) fn find_program(name: &str, environment: &Environment, directory: &Pa
     if name.contains('/') {
         return Some(directory.join(name));
     }
-    let path = environment.get("PATH").map_or("/usr/local/bin:/usr/bin:/bin", String::as_str);
+    let path = environment.get("PATH").map_or(USUAL_PATH, String::as_str);
     let mut candidates = path.split(':').map(|folder| directory.join(folder).join(name));
     candidates.find(|file| rustix::fs::access(file, Access::EXEC_OK).is_ok() && file.is_file())
 }

@@ -4,6 +4,7 @@
 //! so that tasks outlive the server. The `Runner` is the server's side: it prepares each task's
 //! directory, talks to the keeper, and collects what the task leaves.
 
+mod accounts;
 mod environment;
 pub mod keeper;
 mod machine;
@@ -12,8 +13,9 @@ mod protocol;
 mod runner;
 mod system;
 
+pub use accounts::find_account;
 pub use environment::inherited_environment;
 pub use machine::{machine_size, wait_for_exit};
 pub use places::{Places, SocketPath, remove_directory};
-pub use runner::{Config, Runner};
+pub use runner::{Config, Runner, Secrets};
 pub use system::own_program_detached;

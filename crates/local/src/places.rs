@@ -28,6 +28,14 @@ impl Places {
         self.tasks().join(attempt.to_string())
     }
 
+    /// Removes an attempt's directory. That of another account is outside the home, and has a link here.
+    pub fn remove_task(&self, attempt: AttemptId) -> io::Result<()> {
+        if let Ok(outside) = fs::read_link(self.task(attempt)) {
+            remove_untrusted(&outside)?;
+        }
+        remove_directory(&self.task(attempt))
+    }
+
     pub(crate) fn tasks(&self) -> PathBuf {
         self.home.join("tasks")
     }
@@ -54,6 +62,15 @@ pub fn remove_directory(directory: &Path) -> io::Result<()> {
             fs::remove_dir_all(directory)
         }
         other => other,
+    }
+}
+
+/// Removes a tree that another account may be changing, and may have made deep enough to overflow a stack.
+pub(crate) fn remove_untrusted(directory: &Path) -> io::Result<()> {
+    let mut rm = std::process::Command::new("/bin/rm");
+    match rm.args(["-rf", "--one-file-system", "--"]).arg(directory).output()?.status.success() {
+        true => Ok(()),
+        false => Err(io::Error::other(format!("cannot remove {}", directory.display()))),
     }
 }
 

@@ -6,7 +6,7 @@
 use std::path::PathBuf;
 
 use neap_logs::{Log, Position, Rotation};
-use neap_model::{AttemptId, Ending, Session, Start};
+use neap_model::{Account, AttemptId, Ending, Session, Start};
 use neap_spec::{Memory, Period};
 use serde::{Deserialize, Serialize};
 
@@ -53,6 +53,9 @@ pub struct Spawn {
     pub arguments: Vec<String>,
     pub directory: PathBuf,
     pub environment: Environment,
+    pub account: Option<Account>,
+    /// To be hidden in its output.
+    pub secrets: Vec<String>,
     pub memory_limit: Option<Memory>,
     pub grace: Period,
     pub log: Log,

@@ -8,7 +8,8 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use rustix::process::{Resource, Rlimit};
+use neap_model::Account;
+use rustix::process::{Gid, Resource, Rlimit, Uid};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::inherited_environment;
@@ -73,6 +74,23 @@ pub(crate) fn inherit(descriptor: RawFd) -> OwnedFd {
     unsafe { OwnedFd::from_raw_fd(descriptor) }
 }
 
+/// From the system's user database, with its groups.
+pub(crate) fn account_named(name: &str) -> Option<Account> {
+    let c_name = CString::new(name).ok()?;
+    let (mut entry, mut found) = (MaybeUninit::uninit(), std::ptr::null_mut());
+    let (mut texts, mut groups) = (vec![0; 64 << 10], vec![0; 64 << 10]);
+    let mut count = groups.len() as c_int;
+    // SAFETY: each buffer comes with its length. `found` is null or points to `entry`, whose texts are in `texts`.
+    let (uid, gid, home) = unsafe {
+        libc::getpwnam_r(c_name.as_ptr(), entry.as_mut_ptr(), texts.as_mut_ptr(), texts.len(), &mut found);
+        let entry = found.as_ref()?;
+        libc::getgrouplist(c_name.as_ptr(), entry.pw_gid, groups.as_mut_ptr(), &mut count);
+        let home = entry.pw_dir.as_ref().and_then(|home| CStr::from_ptr(home).to_str().ok());
+        (entry.pw_uid, entry.pw_gid, home.map(String::from))
+    };
+    Some(Account { name: name.into(), uid, gid, groups: groups.get(..count as usize)?.into(), home })
+}
+
 /// Nanoseconds since boot, on the clock that `/proc` dates processes by.
 pub(crate) fn uptime() -> u64 {
     let now = clock_gettime(ClockId::Boottime);
@@ -90,6 +108,8 @@ pub(crate) struct Child<'a> {
     /// The child notes its pid and `uptime` at this offset of this file, before it can do anything else.
     pub ledger: (BorrowedFd<'a>, u64),
     pub open_files: Rlimit,
+    /// Whom it becomes, with which further groups.
+    pub account: Option<(Uid, Gid, Vec<Gid>)>,
 }
 
 struct Shared<'a> {
@@ -103,6 +123,9 @@ struct Shared<'a> {
 ///
 /// `std` would `fork` to do that, and copying the page tables costs a fifth of a short task's time.
 /// A child that fails to execute is reaped here.
+///
+/// A child of another account is forked all the same, and reports a failure by its exit. That account could
+/// stop it before it executes, and the keeper must neither wait for it nor share memory with it then.
 pub(crate) fn spawn(child: &Child) -> io::Result<u32> {
     let pointers =
         |texts: &[CString]| texts.iter().map(|text| text.as_ptr()).chain([std::ptr::null()]).collect();
@@ -114,9 +137,9 @@ pub(crate) fn spawn(child: &Child) -> io::Result<u32> {
     };
     // `execvpe` copies the argument list onto the stack for a script that has no `#!` line.
     let mut stack = Vec::<u128>::with_capacity(4096 + child.arguments.len());
-    let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
-    // SAFETY: this thread sleeps until the child has executed or exited, so `shared` and the stack outlive
-    // its use of them. The keeper handles no signals, so none can run in the child.
+    let flags = libc::SIGCHLD | if child.account.is_none() { libc::CLONE_VM | libc::CLONE_VFORK } else { 0 };
+    // SAFETY: the child has a copy of `shared` and the stack, or this thread sleeps until it has executed or
+    // exited, so they outlive its use of them. The keeper handles no signals, so none can run in the child.
     let pid = unsafe {
         libc::clone(start, stack.as_mut_ptr().add(stack.capacity()).cast(), flags, (&raw mut shared).cast())
     };
@@ -150,6 +173,10 @@ extern "C" fn start(shared: *mut c_void) -> c_int {
         };
         io::Error::last_os_error()
     }));
+    if shared.child.account.is_some() {
+        let message = b"neap: cannot start the task under its queue's account\n";
+        _ = rustix::io::write(rustix::stdio::stderr(), message);
+    }
     127
 }
 
@@ -163,7 +190,6 @@ fn prepare(child: &Child) -> io::Result<()> {
     if let Some(cgroup) = child.cgroup {
         rustix::io::write(cgroup, b"0")?;
     }
-    rustix::process::chdir(child.directory)?;
     // SAFETY: these change only the child's own descriptors and signals.
     unsafe {
         for (target, source) in (0..).zip(child.stdio) {
@@ -172,5 +198,19 @@ fn prepare(child: &Child) -> io::Result<()> {
         libc::signal(libc::SIGPIPE, libc::SIG_DFL);
         libc::sigprocmask(libc::SIG_SETMASK, &signal_set(&[]), std::ptr::null_mut());
     }
-    Ok(rustix::process::setrlimit(Resource::Nofile, child.open_files)?)
+    rustix::process::setrlimit(Resource::Nofile, child.open_files)?;
+    if let Some((uid, gid, groups)) = &child.account {
+        // SAFETY: this child has its own table of descriptors, and uses none of these again.
+        unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
+        // The C library's forms of these would signal the threads of the keeper, which are not here.
+        rustix::thread::set_thread_groups(groups)?;
+        rustix::thread::set_thread_res_gid(*gid, *gid, *gid)?;
+        rustix::thread::set_thread_res_uid(*uid, *uid, *uid)?;
+        // Until it executes, its memory is a copy of the keeper's, with other tasks' secrets.
+        rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable)?;
+        rustix::thread::set_no_new_privs(true)?;
+        rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o077));
+    }
+    // Last, so that a link in its place leads nowhere that the account could not go.
+    Ok(rustix::process::chdir(child.directory)?)
 }

@@ -4,6 +4,7 @@
 //! and the bytes of one read from the task. A frame that is not all there is not there yet.
 
 mod frame;
+mod mask;
 mod reader;
 mod writer;
 

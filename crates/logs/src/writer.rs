@@ -8,6 +8,7 @@ use neap_spec::{Stream, Time};
 use serde::{Deserialize, Serialize};
 
 use crate::frame::Header;
+use crate::mask::Mask;
 use crate::{LONGEST_LINE, Log, Position};
 
 const LONGEST_FRAME: usize = 64 << 10;
@@ -34,6 +35,9 @@ pub struct Writer {
     unwritten: Vec<u8>,
     /// The length so far of each stream's last line.
     open_lines: [usize; 4],
+    /// For each stream that has had output, if there are secrets.
+    masks: Vec<(Stream, Mask)>,
+    blank_mask: Option<Mask>,
     #[serde(skip)]
     file: Option<File>,
 }
@@ -41,7 +45,21 @@ pub struct Writer {
 impl Writer {
     /// Writes from `end` on, over anything that an interrupted writer left there.
     pub fn new(log: Log, rotation: Rotation, end: Position) -> Self {
-        Self { log, rotation, end, unwritten: Vec::new(), open_lines: [0; 4], file: None }
+        Self {
+            log,
+            rotation,
+            end,
+            unwritten: Vec::new(),
+            open_lines: [0; 4],
+            masks: Vec::new(),
+            blank_mask: None,
+            file: None,
+        }
+    }
+
+    /// Has it write `***` for each of these. Output that could be the start of one waits for more, or for `finish`.
+    pub fn hiding(self, secrets: &[String]) -> Self {
+        Self { blank_mask: (!secrets.is_empty()).then(|| Mask::new(secrets)), ..self }
     }
 
     /// Of what has been flushed.
@@ -54,6 +72,23 @@ impl Writer {
     }
 
     pub fn append(&mut self, stream: Stream, time: Time, bytes: &[u8]) {
+        let Some(blank) = &self.blank_mask else { return self.frame(stream, time, bytes) };
+        let position = self.masks.iter().position(|(other, _)| *other == stream).unwrap_or_else(|| {
+            self.masks.push((stream, blank.clone()));
+            self.masks.len() - 1
+        });
+        let shown = self.masks[position].1.feed(bytes);
+        self.frame(stream, time, &shown);
+    }
+
+    /// Appends what was held back, since no more is to come.
+    pub fn finish(&mut self, time: Time) {
+        for (stream, mut mask) in std::mem::take(&mut self.masks) {
+            self.frame(stream, time, &mask.finish());
+        }
+    }
+
+    fn frame(&mut self, stream: Stream, time: Time, bytes: &[u8]) {
         // A frame is shorter than the longest line, so only the line that it continues can pass that.
         for bytes in bytes.chunks(LONGEST_FRAME) {
             let open = &mut self.open_lines[stream as usize];

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use neap_spec::{FullPath, Name, Queue, QueuePath, RunId, State};
 
-use crate::{Attempt, AttemptId, Definition, Plan, Run};
+use crate::{Attempt, AttemptId, Definition, Plan, Run, Tenancy, TenancyChanges};
 
 /// The latest form of each record that changed; `None` deletes it.
 #[derive(Debug, Default)]
@@ -18,11 +18,12 @@ pub struct Changes {
     pub steps: BTreeMap<(RunId, usize), (Name, State)>,
     pub attempts: BTreeMap<AttemptId, Attempt>,
     pub deleted_runs: BTreeSet<RunId>,
+    pub tenancy: TenancyChanges,
 }
 
 impl Changes {
     pub fn is_empty(&self) -> bool {
-        let Self { queues, definitions, plans, runs, steps, attempts, deleted_runs } = self;
+        let Self { queues, definitions, plans, runs, steps, attempts, deleted_runs, tenancy } = self;
         queues.len()
             + definitions.len()
             + plans.len()
@@ -31,6 +32,7 @@ impl Changes {
             + attempts.len()
             + deleted_runs.len()
             == 0
+            && *tenancy == TenancyChanges::default()
     }
 
     /// All there is of a run that these changes create.
@@ -67,4 +69,5 @@ pub struct Snapshot {
     pub runs: Vec<RunHistory>,
     /// The highest run id ever given out, or 0.
     pub last_run: u64,
+    pub tenancy: Tenancy,
 }

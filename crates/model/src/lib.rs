@@ -6,7 +6,9 @@
 mod changes;
 mod records;
 mod runner;
+mod tenancy;
 
 pub use changes::{Changes, RunHistory, Snapshot};
 pub use records::{Attempt, AttemptId, Definition, Ending, Phase, Plan, Run, Start};
 pub use runner::{Input, Launch, Node, Order, Program, Report, Session, SparkLaunch, Wanted};
+pub use tenancy::{Account, AuditEntry, Identity, Sealed, Secret, Tenancy, TenancyChanges, Token, User};

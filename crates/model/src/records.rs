@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use neap_spec::{Caller, Cause, Manifest, Name, QueuePath, Resources, RunId, State, Time, Uploads, Workflow};
 use serde::{Deserialize, Serialize};
 
-use crate::Session;
+use crate::{Identity, Session};
 
 /// An applied job or workflow.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -16,6 +16,8 @@ pub struct Definition {
     /// Counts the changes, from 1.
     pub version: u32,
     pub applied_at: Time,
+    /// Whoever runs it, it has the server's rights only if this is the owner.
+    pub applied_by: Name,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -42,6 +44,7 @@ pub struct Plan {
     pub params: IndexMap<String, String>,
     pub uploads: Uploads,
     pub caller: Caller,
+    pub identity: Identity,
     /// The most that one task could get, which Spark was sized to.
     pub ceiling: Resources,
 }

@@ -8,7 +8,7 @@
 
 use std::sync::Arc;
 
-use neap_spec::{Memory, Name, Period, Progress, RelativePath, Resources, Spark, Upload};
+use neap_spec::{FullPath, Memory, Name, Period, Progress, RelativePath, Resources, Spark, Upload};
 use serde::{Deserialize, Serialize};
 
 use crate::{AttemptId, Ending, Plan, Start};
@@ -63,6 +63,8 @@ pub struct Launch {
     pub program: Program,
     /// A later one wins.
     pub env: Vec<(String, String)>,
+    /// More variables, each with the secret that the runner is to fill it with.
+    pub secrets: Vec<(String, FullPath)>,
     pub memory_limit: Option<Memory>,
     pub grace: Period,
     pub files: Vec<Upload>,

@@ -62,6 +62,7 @@ impl Engine {
             orders,
             is_failing: false,
         };
+        engine.hub.publish(&Changes::default(), &engine.core);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let stopped = stop.clone();
         let thread = std::thread::Builder::new().name("loop".into()).spawn(move || {
@@ -184,7 +185,7 @@ impl Loop {
             return Err(failure);
         }
         orders.into_iter().for_each(|order| _ = self.orders.send(order));
-        self.hub.publish(&changes);
+        self.hub.publish(&changes, &self.core);
         replies.into_iter().for_each(|reply| reply(Ok((&self.core, &changes))));
         Ok(has_more)
     }

@@ -1,23 +1,35 @@
 //! Every way that a request is refused, as a status and a JSON body.
 
-use axum::Json;
 use axum::extract::rejection::{BytesRejection, PathRejection, QueryRejection};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use neap_core::Refusal;
-use neap_spec::{Problem, RunId};
+use neap_spec::{Problem, QueuePath, RunId};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Failure {
     pub status: StatusCode,
     pub body: neap_api::Failure,
+    pub denial: Option<Denial>,
+}
+
+/// Marks a refusal for want of rights, for the audit trail. The caller never sees it.
+#[derive(Clone, Debug)]
+pub(crate) struct Denial {
+    pub reason: String,
+    pub queue: Option<QueuePath>,
 }
 
 pub(crate) type Result<T> = std::result::Result<T, Failure>;
 
 impl Failure {
     pub fn new(status: StatusCode, error: impl ToString) -> Self {
-        Self { status, body: neap_api::Failure { error: error.to_string(), problems: Vec::new() } }
+        Self {
+            status,
+            body: neap_api::Failure { error: error.to_string(), problems: Vec::new() },
+            denial: None,
+        }
     }
 
     pub fn bad_request(error: impl ToString) -> Self {
@@ -39,19 +51,26 @@ impl Failure {
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        (self.status, Json(self.body)).into_response()
+        (self.status, self.denial.map(Extension), Json(self.body)).into_response()
     }
 }
 
 impl From<Refusal> for Failure {
     fn from(refusal: Refusal) -> Self {
         let error = refusal.to_string();
+        let mut denial = None;
+        let mut deny = |status, queue| {
+            denial = Some(Denial { reason: error.clone(), queue });
+            (status, Vec::new())
+        };
         let (status, problems) = match refusal {
             Refusal::Invalid(problems) => (StatusCode::UNPROCESSABLE_ENTITY, problems),
             Refusal::NotFound(_) => (StatusCode::NOT_FOUND, Vec::new()),
             Refusal::Conflict(_) => (StatusCode::CONFLICT, Vec::new()),
+            Refusal::Unauthenticated(_) => deny(StatusCode::UNAUTHORIZED, None),
+            Refusal::Forbidden { queue, .. } => deny(StatusCode::FORBIDDEN, queue),
         };
-        Self { status, body: neap_api::Failure { error, problems } }
+        Self { status, body: neap_api::Failure { error, problems }, denial }
     }
 }
 

@@ -15,6 +15,7 @@ use neap_spec::{Resources, RunId};
 use serde::{Deserialize, Serialize};
 
 use crate::AlreadyRunning;
+use crate::vault::random;
 
 #[derive(Clone, Debug)]
 pub struct Home(PathBuf);
@@ -26,6 +27,10 @@ pub struct Address {
     pub pid: Option<u32>,
     pub listen: SocketAddr,
     pub size: Resources,
+}
+
+pub(crate) fn new_token() -> io::Result<String> {
+    Ok(format!("neap_{}", hex::encode(random::<32>()?)))
 }
 
 impl Home {
@@ -116,14 +121,26 @@ impl Home {
 
     /// The owner's token, made at the first start.
     pub(crate) fn create_token(&self) -> Result<String> {
-        if let Some(token) = self.token().ok().filter(|token| !token.is_empty()) {
-            return Ok(token);
+        self.read_or_create("token", new_token).context("cannot store the token")
+    }
+
+    /// The keys of secrets, of which the first is made at the first start.
+    pub(crate) fn create_keys(&self) -> io::Result<String> {
+        self.read_or_create("secrets.key", || Ok(hex::encode(random::<32>()?) + "\n"))
+    }
+
+    fn read_or_create(&self, name: &str, make: impl FnOnce() -> io::Result<String>) -> io::Result<String> {
+        match fs::read_to_string(self.0.join(name)) {
+            Ok(text) if !text.trim().is_empty() => Ok(text.trim().into()),
+            // What cannot be read just now must not be written over.
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+            _ => make().and_then(|text| self.replace(name, text.as_bytes()).map(|()| text)),
         }
-        let mut random = [0; 32];
-        getrandom::fill(&mut random).map_err(|error| anyhow::anyhow!(error))?;
-        let token = format!("neap_{}", hex::encode(random));
-        self.replace("token", token.as_bytes()).context("cannot store the token")?;
-        Ok(token)
+    }
+
+    /// Where other accounts' tasks work unless the settings say otherwise. No two homes have the same.
+    pub(crate) fn usual_tenant_directory(&self) -> PathBuf {
+        Path::new("/var/lib/neap-tenants").join(&neap_blobs::digest_of(self.to_string()).as_str()[..12])
     }
 
     pub(crate) fn publish(&self, address: &Address) {
@@ -133,7 +150,8 @@ impl Home {
         }
     }
 
-    fn replace(&self, name: &str, content: &[u8]) -> io::Result<()> {
+    /// All at once, with a file that only the owner can read.
+    pub fn replace(&self, name: &str, content: &[u8]) -> io::Result<()> {
         let mut file = tempfile::NamedTempFile::new_in(&self.0)?;
         file.write_all(content)?;
         file.as_file().sync_all()?;

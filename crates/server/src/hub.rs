@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use neap_api::Event;
+use neap_core::{Core, Policy};
 use neap_model::{AttemptId, Changes};
-use neap_spec::{Progress, RunId, Time};
+use neap_spec::{Progress, QueuePath, RunId, Time};
 use tokio::sync::{Notify, watch};
 
 use crate::views;
@@ -13,12 +14,16 @@ use crate::views;
 /// How far back a client of the event stream can resume.
 const REMEMBERED: usize = 10_000;
 
+/// An event, with the queue whose viewers may hear of it.
+type Scoped = (Option<QueuePath>, Event);
+
 pub(crate) struct Hub {
     /// Tells this server's event numbers from an earlier one's.
     pub epoch: i64,
-    recent: Mutex<VecDeque<Event>>,
+    recent: Mutex<VecDeque<Scoped>>,
     /// The number of the latest event. It changes only while `recent` is locked.
     latest: watch::Sender<u64>,
+    policy: watch::Sender<Arc<Policy>>,
     watchers: Mutex<HashMap<RunId, Vec<Arc<Mailbox>>>>,
 }
 
@@ -48,7 +53,7 @@ pub(crate) struct Subscription {
 }
 
 /// Nothing that is done under these locks can leave the data half changed.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
 }
 
@@ -58,13 +63,27 @@ impl Default for Hub {
             epoch: Time::now().0,
             recent: Mutex::default(),
             latest: watch::Sender::new(0),
+            policy: watch::Sender::default(),
             watchers: Mutex::default(),
         }
     }
 }
 
 impl Hub {
-    pub fn publish(&self, changes: &Changes) {
+    /// As it was last committed.
+    pub fn policy(&self) -> Arc<Policy> {
+        self.policy.borrow().clone()
+    }
+
+    pub fn policies(&self) -> watch::Receiver<Arc<Policy>> {
+        self.policy.subscribe()
+    }
+
+    pub fn publish(&self, changes: &Changes, core: &Core) {
+        // First, so that no event of this commit reaches a user whom it shuts out.
+        if !Arc::ptr_eq(&self.policy.borrow(), core.policy()) {
+            self.policy.send_replace(core.policy().clone());
+        }
         let mut recent = lock(&self.recent);
         let mut count = 0;
         for (run, event) in views::events(changes) {
@@ -72,7 +91,7 @@ impl Hub {
                 let has_ended = matches!(&event, Event::Run { run } if run.state.has_ended());
                 self.deliver(run, has_ended, |news| news.events.push(event.clone()));
             }
-            recent.push_back(event);
+            recent.push_back((views::queue_of(&event, changes, core), event));
             count += 1;
         }
         self.announce(recent, count);
@@ -83,11 +102,11 @@ impl Hub {
         let watched: Vec<_> = lock(&self.watchers).keys().copied().collect();
         watched.into_iter().for_each(|run| self.deliver(run, false, |news| news.is_stale = true));
         let mut recent = lock(&self.recent);
-        recent.push_back(Event::Reset);
+        recent.push_back((None, Event::Reset));
         self.announce(recent, 1);
     }
 
-    fn announce(&self, mut recent: MutexGuard<VecDeque<Event>>, count: u64) {
+    fn announce(&self, mut recent: MutexGuard<VecDeque<Scoped>>, count: u64) {
         let excess = recent.len().saturating_sub(REMEMBERED);
         recent.drain(..excess);
         self.latest.send_if_modified(|latest| {
@@ -125,13 +144,13 @@ impl Hub {
     }
 
     /// The events after number `seen`, each with its own, or a `Reset` if some of them are forgotten.
-    pub fn events_after(&self, seen: Option<u64>) -> Vec<(u64, Event)> {
+    pub fn events_after(&self, seen: Option<u64>) -> Vec<(u64, Scoped)> {
         let recent = lock(&self.recent);
         let latest = *self.latest.borrow();
         let skipped = seen.and_then(|seen| recent.len().checked_sub(latest.checked_sub(seen)? as usize));
         match seen.zip(skipped) {
             Some((seen, skipped)) => (seen + 1..).zip(recent.range(skipped..).cloned()).collect(),
-            None => vec![(latest, Event::Reset)],
+            None => vec![(latest, (None, Event::Reset))],
         }
     }
 }

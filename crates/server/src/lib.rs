@@ -1,11 +1,15 @@
 //! The server: one loop that owns the live state, and the routes around it.
 
+mod accounts;
+mod audit;
 mod engine;
 mod failure;
 mod home;
 mod hub;
 mod readers;
 mod routes;
+mod tls;
+mod vault;
 mod views;
 mod watch;
 
@@ -19,16 +23,21 @@ use neap_api::Info;
 use neap_blobs::Blobs;
 use neap_local::Places;
 use neap_logs::Rotation;
-use neap_spec::{Resources, Settings};
+use neap_spec::{Digest, QueueRule, Resources, Settings};
 use neap_store::{Location, Store};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
 pub use home::{Address, Home};
 
+use crate::accounts::Accounts;
+use crate::audit::RefusalCounts;
 use crate::engine::Engine;
 use crate::hub::Hub;
 use crate::readers::Readers;
+use crate::tls::TlsListener;
+use crate::vault::Vault;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// For requests under way when the server is told to stop.
@@ -40,7 +49,12 @@ pub struct AlreadyRunning(pub Option<Address>);
 /// What every route can reach.
 struct App {
     info: Info,
-    token: routes::Token,
+    /// Its hash.
+    owners_token: Digest,
+    queue_rules: Arc<[QueueRule]>,
+    accounts: Accounts,
+    vault: Arc<Vault>,
+    refusals: RefusalCounts,
     engine: Engine,
     readers: Readers,
     hub: Arc<Hub>,
@@ -64,7 +78,10 @@ pub fn serve(home: &Home, settings: &Settings, on_ready: impl FnOnce(&Info)) -> 
     let location = Location::Sqlite(home.database()?);
     let store = Store::open(&location).with_context(|| format!("cannot open the database in {home}"))?;
 
-    let token = routes::Token::new(&home.create_token()?);
+    let owners_token = neap_blobs::digest_of(home.create_token()?);
+    let vault = home.create_keys().map_err(Into::into).and_then(|keys| Vault::new(&keys));
+    let vault = Arc::new(vault.with_context(|| format!("cannot use `secrets.key` in {home}"))?);
+    let tls = tls::acceptor(settings)?;
     let tcp = listen(settings, home)?;
     let address = Address { pid: Some(std::process::id()), listen: tcp.local_addr()?, size };
     let places = Places { home: home.path().into() };
@@ -73,6 +90,8 @@ pub fn serve(home: &Home, settings: &Settings, on_ready: impl FnOnce(&Info)) -> 
     let hub = Arc::new(Hub::default());
     let runner = neap_local::Config {
         places: places.clone(),
+        tenant_places: Places { home: tenant_directory(settings, home)? },
+        secrets: secrets(hub.clone(), vault.clone()),
         blobs: blobs.clone(),
         node,
         size,
@@ -81,7 +100,7 @@ pub fn serve(home: &Home, settings: &Settings, on_ready: impl FnOnce(&Info)) -> 
     };
     let (engine, engine_thread) = Engine::start(store, runner, hub.clone())?;
     let info = Info {
-        url: format!("http://{}", address.listen),
+        url: format!("{}://{}", if tls.is_some() { "https" } else { "http" }, address.listen),
         pid: std::process::id(),
         version: VERSION.into(),
         home: home.to_string(),
@@ -90,7 +109,11 @@ pub fn serve(home: &Home, settings: &Settings, on_ready: impl FnOnce(&Info)) -> 
     let readers = Readers::new(location);
     let app = Arc::new(App {
         info,
-        token,
+        owners_token,
+        queue_rules: settings.queue_rules.clone().into(),
+        accounts: Accounts::default(),
+        vault,
+        refusals: RefusalCounts::default(),
         engine,
         readers,
         hub,
@@ -101,7 +124,7 @@ pub fn serve(home: &Home, settings: &Settings, on_ready: impl FnOnce(&Info)) -> 
 
     let workers = std::thread::available_parallelism().map_or(2, usize::from).clamp(2, 8);
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?;
-    let served = runtime.block_on(answer(&app, tcp, home, || {
+    let served = runtime.block_on(answer(&app, tcp, tls, home, || {
         home.publish(&address);
         on_ready(&app.info);
     }));
@@ -112,7 +135,13 @@ pub fn serve(home: &Home, settings: &Settings, on_ready: impl FnOnce(&Info)) -> 
     served
 }
 
-async fn answer(app: &Arc<App>, tcp: TcpListener, home: &Home, on_ready: impl FnOnce()) -> Result<()> {
+async fn answer(
+    app: &Arc<App>,
+    tcp: TcpListener,
+    tls: Option<TlsAcceptor>,
+    home: &Home,
+    on_ready: impl FnOnce(),
+) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let socket = home.socket()?;
     _ = std::fs::remove_file(&socket);
@@ -123,7 +152,17 @@ async fn answer(app: &Arc<App>, tcp: TcpListener, home: &Home, on_ready: impl Fn
 
     let router = routes::router(app.clone());
     let stopping = || app.stopping.clone().cancelled_owned();
-    let over_tcp = axum::serve(tcp, router.clone()).with_graceful_shutdown(stopping()).into_future();
+    let over_tcp = match tls {
+        Some(tls) => {
+            let listener = TlsListener::new(tcp, tls);
+            tokio::spawn(
+                axum::serve(listener, router.clone()).with_graceful_shutdown(stopping()).into_future(),
+            )
+        }
+        None => {
+            tokio::spawn(axum::serve(tcp, router.clone()).with_graceful_shutdown(stopping()).into_future())
+        }
+    };
     let over_unix = axum::serve(unix, router).with_graceful_shutdown(stopping()).into_future();
     let deadline = async {
         tokio::select! {
@@ -133,7 +172,7 @@ async fn answer(app: &Arc<App>, tcp: TcpListener, home: &Home, on_ready: impl Fn
         }
         tokio::time::sleep(DRAIN).await;
     };
-    let servers = futures_util::future::join(tokio::spawn(over_tcp), tokio::spawn(over_unix));
+    let servers = futures_util::future::join(over_tcp, tokio::spawn(over_unix));
     tokio::select! {
         _ = servers => {}
         () = deadline => {}
@@ -144,15 +183,31 @@ async fn answer(app: &Arc<App>, tcp: TcpListener, home: &Home, on_ready: impl Fn
 /// Where it is told to, or else on the port that this home had last, if that is still free.
 fn listen(settings: &Settings, home: &Home) -> Result<TcpListener> {
     if let Some(address) = settings.listen {
-        if !address.ip().is_loopback() && !settings.allow_plaintext {
+        if !address.ip().is_loopback() && settings.tls_cert.is_none() && !settings.allow_plaintext {
             bail!(
-                "on {address}, tokens would cross the network in the clear; pass --allow-plaintext if a proxy adds TLS"
+                "on {address}, tokens would cross the network in the clear; pass --tls-cert and --tls-key, or --allow-plaintext if a proxy adds TLS"
             );
         }
         return TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"));
     }
     let ports = [home.address().map_or(0, |address| address.listen.port()), 0];
     Ok(TcpListener::bind(&ports.map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)))[..])?)
+}
+
+fn tenant_directory(settings: &Settings, home: &Home) -> Result<std::path::PathBuf> {
+    let directory = settings.tenant_directory.clone();
+    ensure!(
+        !directory.as_ref().is_some_and(|directory| directory.starts_with(home.path())),
+        "`tenant_directory` must be outside the home, which other accounts cannot enter"
+    );
+    Ok(directory.unwrap_or_else(|| home.usual_tenant_directory()))
+}
+
+fn secrets(hub: Arc<Hub>, vault: Arc<Vault>) -> neap_local::Secrets {
+    Box::new(move |path| {
+        vault
+            .open(hub.policy().secrets.get(path).with_context(|| format!("the secret `{path}` was deleted"))?)
+    })
 }
 
 fn rotation(settings: &Settings) -> Result<Rotation> {

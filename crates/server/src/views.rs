@@ -2,7 +2,7 @@
 
 use neap_api::{self as api, Action, Event};
 use neap_model::{Attempt, Changes, Definition, Phase, Plan, Run, RunHistory};
-use neap_spec::{Cause, Manifest, RunId, State};
+use neap_spec::{Cause, FullPath, Manifest, QueuePath, RunId, State};
 use serde_json::Value;
 
 pub(crate) fn summary(run: &Run) -> api::Run {
@@ -100,7 +100,14 @@ pub(crate) fn definition(definition: &Definition) -> Option<api::Definition> {
     let path = definition.manifest.path()?;
     let (version, applied_at, manifest) =
         (definition.version, definition.applied_at, definition.manifest.clone());
-    Some(api::Definition { name: path.name, queue: path.queue, version, applied_at, manifest })
+    Some(api::Definition {
+        name: path.name,
+        queue: path.queue,
+        version,
+        applied_at,
+        applied_by: definition.applied_by.clone(),
+        manifest,
+    })
 }
 
 pub(crate) fn applied(applied: &neap_core::Applied) -> api::Applied {
@@ -178,4 +185,25 @@ pub(crate) fn events(changes: &Changes) -> impl Iterator<Item = (Option<RunId>, 
         .chain(steps(false))
         .chain(runs(true))
         .chain(deleted)
+}
+
+/// The queue whose viewers may hear of an event. With none, only server admins may.
+pub(crate) fn queue_of(event: &Event, changes: &Changes, core: &neap_core::Core) -> Option<QueuePath> {
+    match event {
+        Event::Run { run } => Some(run.queue.clone()),
+        Event::Step { run, .. } | Event::Attempt { run, .. } => {
+            core.queue_of(*run).or_else(|| Some(&changes.runs.get(run)?.queue)).cloned()
+        }
+        Event::Changed { kind, name, .. } => match kind.as_str() {
+            "queue" => name.parse().ok(),
+            "definition" => name.parse().ok().map(|path: FullPath| path.queue),
+            // All that is left of a deleted run is the note of its deletion.
+            "run" => {
+                let mut notes = changes.tenancy.audit.iter();
+                notes.find(|note| note.action == "delete run" && note.target == *name)?.queue.clone()
+            }
+            _ => None,
+        },
+        _ => None,
+    }
 }

@@ -14,6 +14,7 @@ use tokio::time::{Instant, sleep_until};
 use crate::App;
 use crate::failure::{Failure, Result};
 use crate::hub::Subscription;
+use crate::routes::Who;
 
 /// A busy run's news gathers for this long, so that watching it costs next to nothing.
 const PAUSE: Duration = Duration::from_millis(25);
@@ -45,10 +46,10 @@ enum Item {
 }
 
 impl Watch {
-    pub async fn open(app: Arc<App>, id: RunId, query: WatchQuery) -> Result<(Self, Run)> {
+    pub async fn open(app: Arc<App>, who: &Who, id: RunId, query: WatchQuery) -> Result<(Self, Run)> {
         // Subscribed first, so that nothing falls between the two. What is heard twice is dropped.
         let subscription = app.hub.subscribe(id);
-        let run = app.run(id).await?;
+        let run = app.run_for(who, id).await?;
         if let Some(step) =
             query.step.as_ref().filter(|name| run.steps.iter().all(|step| step.name != **name))
         {

@@ -3,6 +3,8 @@
 //! Nothing here does I/O. Reading never stops at the first mistake: it returns what it understood
 //! together with all the problems, each tied to the field that caused it.
 
+mod access;
+mod env;
 mod files;
 mod graph;
 pub mod limits;
@@ -22,6 +24,8 @@ mod tree;
 mod units;
 mod workflow;
 
+pub use access::{Access, Principal, QueueRule, Role, RunAs};
+pub use env::EnvValue;
 pub use files::{Digest, RelativePath, Source, Upload, Uploads};
 pub use graph::Graph;
 pub use manifest::{Manifest, ManifestFile};

@@ -18,5 +18,8 @@ pub const ARGUMENT_BYTES: usize = 127 << 10;
 pub const COMMAND_BYTES: usize = 1 << 20;
 pub const UPLOADED_FILES: usize = 100_000;
 pub const UPLOAD_BYTES: u64 = 16 << 30;
+pub const SECRET_BYTES: usize = 64 << 10;
+/// Each is looked for in all of the task's output.
+pub const SECRETS_IN_TASK: usize = 64;
 /// More problems than this in one reply help nobody, and each costs a search for a near spelling.
 pub const PROBLEMS: usize = 100;

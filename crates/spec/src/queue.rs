@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::read::{Field, Fields, Read};
-use crate::{Cpu, Memory, QueuePath, Resources, Weight};
+use crate::{Access, Cpu, Memory, QueuePath, Resources, RunAs, Weight};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Queue {
@@ -15,6 +15,14 @@ pub struct Queue {
     pub max: Limit,
     #[serde(default)]
     pub weight: Weight,
+    #[serde(default, skip_serializing_if = "Access::is_empty")]
+    pub access: Access,
+    /// Makes it a boundary of secrets and accounts, as a top-level queue always is.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub tenant: bool,
+    /// The account that users' tasks run as, here and beneath, down to the next tenant.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub run_as: Option<RunAs>,
 }
 
 /// An absent amount has no limit.
@@ -44,8 +52,10 @@ impl Queue {
     pub(crate) fn read_from(mut fields: Fields) -> Option<Self> {
         let name = fields.required("name", "retail/etl");
         let (max, weight) = (fields.or_default("max"), fields.or_default("weight"));
-        fields.finish(&["guarantee", "pools", "tenant", "run_as"]);
-        Some(Self { name: name?, max, weight })
+        let (access, tenant) = (fields.or_default("access"), fields.or_default("tenant"));
+        let run_as = fields.optional("run_as");
+        fields.finish(&["guarantee", "pools"]);
+        Some(Self { name: name?, max, weight, access, tenant, run_as })
     }
 }
 

@@ -9,7 +9,7 @@ use utoipa::ToSchema;
 use crate::problem::quoted;
 use crate::read::{Field, Fields, Read};
 use crate::template::Scope;
-use crate::{Cpu, Invalid, Memory, Period, Problem, RelativePath, Source, Spark, limits};
+use crate::{Cpu, EnvValue, Invalid, Memory, Period, Problem, RelativePath, Source, Spark, limits};
 
 /// Fields of a task that belong to features this version lacks.
 pub(crate) const UNBUILT: &[&str] =
@@ -32,7 +32,7 @@ pub struct Task {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory: Option<Memory>,
     #[serde(skip_serializing_if = "IndexMap::is_empty")]
-    pub env: IndexMap<String, String>,
+    pub env: IndexMap<String, EnvValue>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub files: Vec<Source>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -114,7 +114,7 @@ impl Task {
         }
         let arguments = self.run.iter().flat_map(|command| command.templates());
         listed(&["run"], arguments)
-            .chain(listed(&["env"], self.env.iter()))
+            .chain(listed(&["env"], self.env.iter().filter_map(|(name, value)| Some((name, value.text()?)))))
             .chain(listed(
                 &["spark", "args"],
                 self.spark.iter().flat_map(|spark| spark.args.iter().enumerate()),
@@ -284,7 +284,7 @@ pub(crate) fn argument(text: &str) -> Result<String, Invalid> {
     Ok(text.into())
 }
 
-pub(crate) fn read_env(fields: &mut Fields) -> IndexMap<String, String> {
+pub(crate) fn read_env(fields: &mut Fields) -> IndexMap<String, EnvValue> {
     let name = |text: &str| {
         if text.is_empty() || text.contains(['=', '\0']) {
             let message = format!("{} is not a variable's name", quoted(text));
@@ -292,12 +292,5 @@ pub(crate) fn read_env(fields: &mut Fields) -> IndexMap<String, String> {
         }
         argument(text)
     };
-    let value = |field: &Field| {
-        if field.is_map_with("secret") {
-            return field
-                .refuse(Invalid::new("secrets are not supported by this version of Neap").hint("remove it"));
-        }
-        String::read(field)
-    };
-    fields.get("env").and_then(|env| env.map(name, value)).unwrap_or_default()
+    fields.get("env").and_then(|env| env.map(name, EnvValue::read)).unwrap_or_default()
 }

@@ -8,7 +8,7 @@ use crate::problem::quoted;
 use crate::read::{Field, Fields, Read};
 use crate::task::{self, argument};
 use crate::template::{Scope, param_variable};
-use crate::{Graph, Invalid, Name, Period, Problem, QueuePath, Task, limits, suggest};
+use crate::{EnvValue, Graph, Invalid, Name, Period, Problem, QueuePath, Task, limits, suggest};
 
 /// Each parameter's default, or nothing if a run must give it.
 pub type Params = IndexMap<String, Option<String>>;
@@ -35,7 +35,7 @@ pub struct Workflow {
     pub params: Params,
     /// For every step; a step's own `env` wins.
     #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
-    pub env: IndexMap<String, String>,
+    pub env: IndexMap<String, EnvValue>,
     /// For the whole run, from when its first step is admitted.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub timeout: Option<Period>,
@@ -96,8 +96,10 @@ impl Workflow {
         fields.finish(&["schedule", "priority"]);
 
         let scope = Scope(&workflow.params);
-        let in_env =
-            workflow.env.iter().filter_map(|(name, text)| Some(scope.check(text)?.at(["env", name])));
+        let in_env = workflow
+            .env
+            .iter()
+            .filter_map(|(name, value)| Some(scope.check(value.text()?)?.at(["env", name])));
         let in_steps = workflow.steps.iter().flat_map(|(name, step)| {
             step.task
                 .template_problems(&scope)

@@ -109,7 +109,7 @@ fn scalars_stay_as_they_were_typed() {
         job.task.run,
         Some(Command::Arguments(["echo", "no", "010", "1.10", "~"].map(String::from).into()))
     );
-    assert_eq!(job.task.env.values().collect::<Vec<_>>(), ["1e3", ""]);
+    assert_eq!(job.task.env.values().filter_map(|value| value.text()).collect::<Vec<_>>(), ["1e3", ""]);
 }
 
 #[test]

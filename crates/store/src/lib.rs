@@ -2,18 +2,21 @@
 //!
 //! Calls block. A commit that returns `Ok` is on disk, and one that returns an error may or may not be.
 
+mod conditions;
 mod migrate;
 #[cfg(feature = "postgres")]
 mod postgres;
 mod read;
 mod sql;
 mod sqlite;
+mod tenancy;
 mod write;
 
 use std::path::PathBuf;
 
 pub use migrate::FORMAT;
 pub use read::RunFilter;
+pub use tenancy::{AuditFilter, REFUSALS_KEPT};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -7,12 +7,15 @@ use neap_spec::{Name, QueuePath, RunId, State};
 use serde::Deserialize;
 use serde::de::value::StrDeserializer;
 
+use crate::conditions::Conditions;
 use crate::sql::Value::{Number, Text};
 use crate::write::id;
 use crate::{Result, Store};
 
 #[derive(Clone, Debug, Default)]
 pub struct RunFilter {
+    /// Only these queues and those beneath them.
+    pub within: Option<Vec<QueuePath>>,
     /// This queue and those beneath it.
     pub queue: Option<QueuePath>,
     pub name: Option<Name>,
@@ -38,6 +41,7 @@ impl Store {
                     .filter_map(|run| store.history_of(run).transpose())
                     .collect::<Result<_>>()?,
                 last_run: newest.max(deleted).unwrap_or(0) as u64,
+                tenancy: store.load_tenancy()?,
             })
         })
     }
@@ -54,23 +58,16 @@ impl Store {
     /// The newest first.
     pub fn runs(&mut self, filter: &RunFilter, limit: usize) -> Result<Vec<Run>> {
         let state = filter.state.map(|state| state.to_string());
-        let in_queue =
-            if filter.is_exact { "queue = ?" } else { "substr(queue || '/', 1, length(?) + 1) = ? || '/'" };
-        let conditions = [
-            (in_queue, filter.queue.as_ref().map(|queue| Text(queue.as_str()))),
-            ("name = ?", filter.name.as_ref().map(|name| Text(name.as_str()))),
-            ("state = ?", state.as_deref().map(Text)),
-            ("id < ?", filter.before.map(id)),
-        ];
-        let (mut query, mut values) =
-            ("SELECT record FROM runs WHERE TRUE".to_string(), vec![Number(limit as i64)]);
-        for (condition, value) in
-            conditions.into_iter().filter_map(|(condition, value)| Some((condition, value?)))
-        {
-            values.push(value);
-            query += &format!(" AND {}", condition.replace('?', &format!("${}", values.len())));
-        }
-        self.records(&(query + " ORDER BY id DESC LIMIT $1"), &values)
+        let queue = filter.queue.as_ref();
+        let (query, values) = Conditions::default()
+            .within(filter.within.as_deref())
+            .within(queue.map(std::slice::from_ref))
+            .and("queue = ?", queue.filter(|_| filter.is_exact).map(|queue| Text(queue.as_str())))
+            .and("name = ?", filter.name.as_ref().map(|name| Text(name.as_str())))
+            .and("state = ?", state.as_deref().map(Text))
+            .and("id < ?", filter.before.map(id))
+            .newest("SELECT record FROM runs", limit);
+        self.records(&query, &values)
     }
 
     /// A run as it stood at one instant.

@@ -22,12 +22,13 @@ impl Store {
             for (path, definition) in &changes.definitions {
                 store.set("definitions", &path.to_string(), definition.as_ref())?;
             }
+            store.write_tenancy(&changes.tenancy)?;
             store.write_runs(changes)?;
             changes.deleted_runs.iter().try_for_each(|run| store.delete_run(*run))
         })
     }
 
-    fn set(&mut self, table: &str, path: &str, record: Option<&impl Serialize>) -> Result<()> {
+    pub(crate) fn set(&mut self, table: &str, path: &str, record: Option<&impl Serialize>) -> Result<()> {
         match record {
             Some(record) => self.execute(
                 &format!("INSERT INTO {table} VALUES ($1, $2) ON CONFLICT (path) DO UPDATE SET record = $2"),

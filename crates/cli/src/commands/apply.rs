@@ -64,7 +64,7 @@ pub async fn delete(kind: Kind, names: &[String], format: Format) -> Result<Stat
     }
 }
 
-fn describe(applied: &Applied, dry_run: bool) -> String {
+pub fn describe(applied: &Applied, dry_run: bool) -> String {
     let action = match applied.action {
         Action::Created => "created",
         Action::Updated => "updated",

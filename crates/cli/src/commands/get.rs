@@ -10,7 +10,7 @@ use crate::exit::{Status, bad_input};
 use crate::terminal::{self, coloured, elapsed, local_time, report, table};
 
 const RUNS_IN_A_TABLE: usize = 30;
-const LARGEST_PAGE: usize = 1000;
+pub const LARGEST_PAGE: usize = 1000;
 
 pub async fn get(get: Get, format: Format) -> Result<Status> {
     let is_filtered = get.queue.is_some() || get.state.is_some() || get.of.is_some();
@@ -93,7 +93,7 @@ async fn list_runs(connection: &Connection, get: Get, format: Format) -> Result<
 }
 
 fn run_text(run: &Run, connection: &Connection) -> String {
-    let mut facts = vec![
+    let facts = [
         ("run", format!("{} {}/{}", run.id, run.queue, run.name)),
         (
             "state",
@@ -103,8 +103,6 @@ fn run_text(run: &Run, connection: &Connection) -> String {
         ("took", elapsed(run.started_at, run.ended_at)),
         ("params", run.params.iter().map(|(name, value)| format!("{name}={value} ")).collect()),
     ];
-    facts.retain(|(_, value)| !value.is_empty());
-    let facts: Vec<_> = facts.into_iter().map(|(name, value)| vec![format!("{name}:"), value]).collect();
     let row = |step: &Step| {
         let done = step.attempts.iter().filter(|attempt| attempt.state == State::Succeeded).count();
         let start = step.attempts.iter().map(|attempt| attempt.started_at).min();
@@ -137,7 +135,7 @@ fn run_text(run: &Run, connection: &Connection) -> String {
         ]
     };
     let steps = table(["STEP", "STATE", "DONE", "ATTEMPTS", "TOOK", ""], run.steps.iter().map(row));
-    format!("{}\n\n{steps}", terminal::columns(&facts).join("\n"))
+    format!("{}\n{steps}", terminal::facts(facts))
 }
 
 fn queue_table(queues: &[Queue]) -> String {

@@ -6,3 +6,4 @@ pub mod logs;
 pub mod run;
 pub mod runs;
 pub mod server;
+pub mod tenancy;

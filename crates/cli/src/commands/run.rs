@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::arguments::{self, Format};
-use crate::connection::{Connection, remote_url};
+use crate::connection::{Connection, is_local_owner};
 use crate::exit::{Status, bad_input, is_broken_pipe};
 use crate::manifests::{Manifests, Origin};
 use crate::progress::Display;
@@ -67,7 +67,7 @@ fn is_file(target: &str) -> bool {
 
 /// A command runs as it would in this shell. A manifest takes only the way to the user's tools.
 fn caller(is_command: bool) -> Result<Caller> {
-    if remote_url().is_some() {
+    if !is_local_owner() {
         return Ok(Caller::default());
     }
     if !is_command {

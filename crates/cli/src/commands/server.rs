@@ -1,4 +1,4 @@
-//! `neap server`, `server stop`, `info` and `token`.
+//! `neap server`, `server stop` and `info`.
 
 use std::fs::File;
 use std::time::Duration;
@@ -27,12 +27,14 @@ pub fn serve(server: Server) -> Result<Status> {
     };
     let serve = || {
         let home = Home::locate()?;
-        let Server { listen, allow_plaintext, cpu, memory, .. } = server;
+        let Server { listen, allow_plaintext, tls_cert, tls_key, cpu, memory, .. } = server;
         let file = server.config.clone().or_else(|| Some(home.settings()).filter(|file| file.exists()));
         let from_file = file.map(|file| manifests::settings(&file)).transpose()?.unwrap_or_default();
         let settings = Settings {
             listen,
             allow_plaintext,
+            tls_cert,
+            tls_key,
             cpu,
             memory,
             is_automatic: server.background,
@@ -84,10 +86,4 @@ pub async fn info(format: Format) -> Result<Status> {
     terminal::report(format, &info, |Info { url, pid, version, home, .. }| {
         format!("url:      {url}\npid:      {pid}\nversion:  {version}\nhome:     {home}\n")
     })
-}
-
-pub async fn token(format: Format) -> Result<Status> {
-    let connection = Connection::open()?;
-    let token = connection.client.token();
-    terminal::report(format, &json!({"token": token}), |_| format!("{token}\n"))
 }

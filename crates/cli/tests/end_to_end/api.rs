@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::harness::{Neap, Outcome};
 
 pub struct Api {
-    url: String,
+    pub url: String,
     pub token: String,
 }
 
@@ -24,7 +24,7 @@ impl Api {
         Self { url: neap.json("info")["url"].as_str().unwrap().into(), token: neap.ok("token").trim().into() }
     }
 
-    fn curl(&self, path: &str) -> Command {
+    pub fn curl(&self, path: &str) -> Command {
         let mut curl = Command::new("curl");
         curl.args([
             "--silent",
@@ -76,7 +76,7 @@ impl Api {
     }
 
     /// Reads events, each with its id, until `is_last` says so. `then` is called once the stream is open.
-    fn events(
+    pub fn events(
         &self,
         last_id: Option<&str>,
         then: impl FnOnce(),
@@ -97,7 +97,7 @@ impl Api {
     }
 }
 
-fn job(name: &str) -> Value {
+pub fn job(name: &str) -> Value {
     json!({"manifest": {"kind": "Job", "name": name, "cpu": 0.5, "run": ["echo", "hello"]}})
 }
 

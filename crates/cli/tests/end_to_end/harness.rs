@@ -218,8 +218,13 @@ pub fn in_own_mounts(body: impl FnOnce()) {
     }
     let mut again = Command::new("unshare");
     again.arg("--mount").args((!rustix::process::geteuid().is_root()).then_some("--map-root-user"));
-    again.arg(std::env::current_exe().unwrap()).args(["--exact", std::thread::current().name().unwrap()]);
-    assert!(Outcome::of(again.env(INSIDE, "1")).expect(0).stdout.contains("1 passed"));
+    run_this_test_under(again.env(INSIDE, "1"));
+}
+
+/// `wrapper` takes a program and its arguments.
+pub fn run_this_test_under(wrapper: &mut Command) {
+    wrapper.arg(std::env::current_exe().unwrap()).args(["--exact", std::thread::current().name().unwrap()]);
+    assert!(Outcome::of(wrapper).expect(0).stdout.contains("1 passed"));
 }
 
 pub fn mount_tmpfs(at: impl AsRef<Path>, size: &str) {

@@ -1,11 +1,16 @@
 //! The built `neap` program, used as people use it, with real processes and real Spark.
 
+mod access;
+mod accounts;
 mod api;
 mod commands;
 mod durability;
 mod examples;
 mod harness;
 mod logs;
+mod secrets;
 mod spark;
 mod tasks;
+mod tenant;
 mod terminal;
+mod tls;

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use crate::harness::{Neap, Outcome, is_alive};
 
 /// Installed once, and kept with the build.
-static SPARK_HOME: LazyLock<PathBuf> = LazyLock::new(|| {
+pub static SPARK_HOME: LazyLock<PathBuf> = LazyLock::new(|| {
     let kept = Path::new(env!("CARGO_TARGET_TMPDIR")).join("spark-4.1");
     if !kept.exists() {
         let unfinished = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();

@@ -4,3 +4,4 @@ mod laws;
 mod queues;
 mod rig;
 mod runs;
+mod tenants;

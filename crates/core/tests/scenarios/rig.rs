@@ -25,6 +25,20 @@ pub fn manifests(text: &str) -> Vec<Manifest> {
     file.manifests.into_iter().map(|(_, manifest)| manifest).collect()
 }
 
+pub fn submission(text: &str, params: &[(&str, &str)]) -> Submission {
+    Submission {
+        target: Target::Given(manifests(text).remove(0).into(), Default::default()),
+        user: neap_spec::Name::owner(),
+        identity: Default::default(),
+        queues: Vec::new(),
+        queue: None,
+        params: params.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect(),
+        overrides: Default::default(),
+        caller: Default::default(),
+        key: None,
+    }
+}
+
 impl Rig {
     pub fn with_cores(cores: u64) -> Self {
         let size = Resources { cpu: Cpu::cores(cores), memory: Memory::mib(16 << 10) };
@@ -57,6 +71,7 @@ impl Rig {
                 .collect(),
             runs: live.map(|run| self.history(run.id)).collect(),
             last_run: self.stored.runs.keys().last().map_or(0, |id| id.0),
+            tenancy: Default::default(),
         });
         self.report(Report::Node(self.node.clone()));
     }
@@ -69,7 +84,7 @@ impl Rig {
     pub fn settle(&mut self) {
         while self.core.settle(self.now) {}
         let effects = self.core.take_effects();
-        let Changes { queues, definitions, plans, runs, steps, attempts, deleted_runs: _ } = effects.changes;
+        let Changes { queues, definitions, plans, runs, steps, attempts, .. } = effects.changes;
         self.stored.queues.extend(queues);
         self.stored.definitions.extend(definitions);
         self.stored.plans.extend(plans);
@@ -99,7 +114,7 @@ impl Rig {
 
     pub fn try_apply(&mut self, text: &str) -> Result<(), Refusal> {
         let documents = manifests(text).into_iter().map(|manifest| (manifest, Default::default())).collect();
-        let applied = self.core.apply(documents, false, self.now).map(drop);
+        let applied = self.core.apply(documents, &neap_spec::Name::owner(), false, self.now).map(drop);
         self.settle();
         applied
     }
@@ -109,17 +124,7 @@ impl Rig {
     }
 
     pub fn try_submit(&mut self, text: &str, params: &[(&str, &str)]) -> Result<RunId, Refusal> {
-        let submission = Submission {
-            target: Target::Given(manifests(text).remove(0).into(), Default::default()),
-            user: neap_spec::Name::owner(),
-            queues: Vec::new(),
-            queue: None,
-            params: params.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect(),
-            overrides: Default::default(),
-            caller: Default::default(),
-            key: None,
-        };
-        let id = self.core.submit(&submission, self.now);
+        let id = self.core.submit(&submission(text, params), self.now);
         self.settle();
         id
     }

@@ -12,11 +12,12 @@ use neap_spec::{Cause, Memory, Period, Stream, Time};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 use rustix::pipe::{PipeFlags, pipe_with};
-use rustix::process::Rlimit;
+use rustix::process::{Gid, Rlimit, Uid};
 use serde::{Deserialize, Serialize};
 
 use super::cgroup::Cgroup;
 use super::handover::Descriptor;
+use crate::accounts;
 use crate::environment::find_program;
 use crate::protocol::Spawn;
 use crate::system::{self, Child};
@@ -96,7 +97,7 @@ impl Task {
             cgroup: setting.cgroup,
             descriptors: [Some(stdout), Some(stderr), alarm].map(|descriptor| descriptor.map(Descriptor)),
             write_ends: Some(write_ends),
-            log: Writer::new(spawn.log, spawn.rotation, Position::default()),
+            log: Writer::new(spawn.log, spawn.rotation, Position::default()).hiding(&spawn.secrets),
             has_news: false,
             exit: None,
             strays: BTreeSet::new(),
@@ -154,6 +155,7 @@ impl Task {
             // Bounded, since it may have passed the pipe to some other process, which writes on.
             _ = (0..32).all(|_| self.read(pipe, buffer));
         }
+        self.log.finish(Time::now());
     }
 
     pub fn ending(&self, exit: Exit) -> Ending {
@@ -186,6 +188,9 @@ fn start_process(spawn: &Spawn, setting: &Setting) -> io::Result<(u32, [OwnedFd;
         cgroup: entrance.as_ref().map(AsFd::as_fd),
         ledger: setting.ledger,
         open_files: setting.open_files,
+        account: (spawn.account.as_ref()).map(|account| {
+            (Uid::from_raw(account.uid), Gid::from_raw(account.gid), accounts::groups(account))
+        }),
     })?;
     Ok((pid, [stdout, stderr], [stdout_end, stderr_end]))
 }

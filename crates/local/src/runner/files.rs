@@ -1,6 +1,7 @@
 //! Lays files into a task's directory and keeps what it leaves. These calls block.
 //!
 //! A link is copied as a link and never followed, so nothing outside a task's directory is read or written.
+//! Another task of the same account could swap one in at any time, so its paths are used with its rights.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Read};
@@ -10,31 +11,55 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail};
 use neap_blobs::Blobs;
 use neap_logs::Writer;
-use neap_model::{Input, Launch};
+use neap_model::{Account, Input, Launch};
 use neap_spec::{RelativePath, Stream, Time};
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use walkdir::WalkDir;
 
 use crate::Places;
+use crate::accounts::act_as;
+
+/// Of another account's `NEAP_LOG_DIR`, where a sparse file could keep a thread reading for days.
+const COLLECTED_BYTES: u64 = 1 << 30;
+
+/// Never a link, nor one of the server's own descriptors by way of `/proc`, and it does not wait on a pipe.
+fn open(path: &Path, flags: OFlags, mode: Mode) -> io::Result<File> {
+    let flags = flags | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    Ok(rustix::fs::openat2(CWD, path, flags, mode, ResolveFlags::NO_MAGICLINKS)?.into())
+}
+
+fn open_to_read(path: &Path) -> io::Result<File> {
+    open(path, OFlags::RDONLY, Mode::empty())
+}
+
+/// To a new file, with the permissions of `from` unless `mode` gives others.
+fn copy(from: File, to: &Path, mode: Option<u32>) -> io::Result<()> {
+    let found = from.metadata()?;
+    let mut to = open(to, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL, Mode::RUSR | Mode::WUSR)?;
+    io::copy(&mut from.take(found.len()), &mut to)?;
+    to.set_permissions(mode.map_or(found.permissions(), Permissions::from_mode))
+}
 
 /// Inputs are copied, since a task may change them. Where the file system can share blocks, it does.
 pub fn lay(launch: &Launch, places: &Places, blobs: &Blobs) -> Result<()> {
-    let work = places.work(launch.attempt);
+    let (work, account) = (places.work(launch.attempt), launch.plan.identity.account.as_ref());
     for input in launch.inputs.iter() {
         // An output inside another output of the same attempt comes along with that one.
         let contains = |outer: &Input| outer.from == input.from && is_inside(&input.path, &outer.path);
         if !input.path.as_str().contains('/') || !launch.inputs.iter().any(contains) {
-            lay_input(input, &places.work(input.from), &work)
+            act_as(account, || lay_input(input, &places.work(input.from), &work))
                 .with_context(|| format!("cannot lay the output `{}` of `{}`", input.path, input.step))?;
         }
     }
     for file in &launch.files {
-        let copy = || {
+        let lay_file = |blob| {
             let target = make_parents(&work, file.path.as_ref())?;
             _ = fs::remove_file(&target);
-            fs::copy(blobs.path(&file.digest), &target)?;
-            fs::set_permissions(&target, Permissions::from_mode(if file.executable { 0o755 } else { 0o644 }))
+            copy(blob, &target, Some(if file.executable { 0o755 } else { 0o644 }))
         };
-        copy().with_context(|| format!("cannot lay the file `{}`", file.path))?;
+        File::open(blobs.path(&file.digest))
+            .and_then(|blob| act_as(account, || lay_file(blob)))
+            .with_context(|| format!("cannot lay the file `{}`", file.path))?;
     }
     Ok(())
 }
@@ -60,7 +85,7 @@ fn lay_input(input: &Input, from: &Path, work: &Path) -> Result<()> {
             ),
             Err(_) if entry.file_type().is_dir() => fs::create_dir(target)?,
             Err(_) if entry.file_type().is_symlink() => symlink(fs::read_link(entry.path())?, target)?,
-            Err(_) if entry.file_type().is_file() => drop(fs::copy(entry.path(), target)?),
+            Err(_) if entry.file_type().is_file() => copy(open_to_read(entry.path())?, &target, None)?,
             Err(_) => {}
         }
     }
@@ -83,19 +108,26 @@ fn make_parents(work: &Path, path: &Path) -> io::Result<PathBuf> {
 
 /// Outputs stay where they are. They are synced, since the steps that follow are about to rely on them.
 pub fn keep_outputs(launch: &Launch, places: &Places) -> Result<()> {
-    let work = places.work(launch.attempt);
+    if !launch.outputs.is_empty() {
+        File::open(places.tasks())?.sync_all()?;
+    }
+    act_as(launch.plan.identity.account.as_ref(), || sync_outputs(launch, places))
+}
+
+fn sync_outputs(launch: &Launch, places: &Places) -> Result<()> {
+    let (task, work) = (places.task(launch.attempt), places.work(launch.attempt));
     for output in &launch.outputs {
         let path = work.join(output);
         fs::symlink_metadata(&path).map_err(|_| anyhow!("it did not make its output `{output}`"))?;
-        for folder in path.ancestors().skip(1).take_while(|folder| *folder != places.home) {
-            if folder.starts_with(places.task(launch.attempt)) && folder.is_symlink() {
+        for folder in path.ancestors().skip(1).take_while(|folder| folder.starts_with(&task)) {
+            if folder.is_symlink() {
                 bail!("its output `{output}` lies behind a link");
             }
-            File::open(folder)?.sync_all()?;
+            open_to_read(folder)?.sync_all()?;
         }
         for entry in WalkDir::new(&path).follow_root_links(false) {
             let sync = |entry: walkdir::DirEntry| match entry.file_type() {
-                kind if kind.is_file() || kind.is_dir() => File::open(entry.path())?.sync_all(),
+                kind if kind.is_file() || kind.is_dir() => open_to_read(entry.path())?.sync_all(),
                 _ => Ok(()),
             };
             entry
@@ -108,22 +140,31 @@ pub fn keep_outputs(launch: &Launch, places: &Places) -> Result<()> {
 }
 
 /// Adds the files in `NEAP_LOG_DIR` to the log. Done again after a crash, it writes the same bytes in the same place.
-pub fn collect_logs(directory: &Path, mut log: Writer, time: Time) -> Result<()> {
+pub fn collect_logs(directory: &Path, account: Option<&Account>, mut log: Writer, time: Time) -> Result<()> {
     let mut buffer = vec![0; 64 << 10];
-    for entry in WalkDir::new(directory).follow_root_links(false).sort_by_file_name() {
-        let entry = entry?;
+    let mut left = account.map_or(u64::MAX, |_| COLLECTED_BYTES);
+    let mut entries = WalkDir::new(directory).follow_root_links(false).sort_by_file_name().into_iter();
+    while let Some(entry) = act_as(account, || entries.next().transpose().map_err(io::Error::from))? {
         if !entry.file_type().is_file() {
             continue;
         }
         let heading = format!("==> {} <==\n", entry.path().strip_prefix(directory)?.display());
         log.append(Stream::Note, time, heading.as_bytes());
-        let (mut file, mut last) = (File::open(entry.path())?, b'\n');
+        let (mut file, mut last) = (act_as(account, || open_to_read(entry.path()))?.take(left), b'\n');
         while let length @ 1.. = file.read(&mut buffer)? {
             log.append(Stream::File, time, &buffer[..length]);
             log.flush()?;
             last = buffer[length - 1];
         }
         log.append(Stream::File, time, if last == b'\n' { b"" } else { b"\n" });
+        log.finish(time);
+        left = file.limit();
+        if left == 0 {
+            let mark = format!("[neap: log files cut at {} GiB]\n", COLLECTED_BYTES >> 30);
+            log.append(Stream::Note, time, mark.as_bytes());
+            log.finish(time);
+            break;
+        }
     }
     Ok(log.flush()?)
 }

@@ -5,6 +5,7 @@ mod files;
 mod link;
 mod spark;
 mod stager;
+mod tenants;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -14,7 +15,7 @@ use anyhow::{Context, Result};
 use neap_blobs::Blobs;
 use neap_logs::Rotation;
 use neap_model::{AttemptId, Ending, Launch, Node, Order, Program, Report, Session, Wanted};
-use neap_spec::{Cause, Name, Resources, Time};
+use neap_spec::{Cause, FullPath, Name, Resources, Time};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 use tokio::task::{AbortHandle, JoinSet};
 
@@ -24,8 +25,14 @@ use self::stager::Stager;
 use crate::Places;
 use crate::protocol::{FromKeeper, Spawn, Status, ToKeeper};
 
+/// Gives a secret's value as it is now.
+pub type Secrets = Box<dyn Fn(&FullPath) -> Result<String> + Send + Sync>;
+
 pub struct Config {
     pub places: Places,
+    /// For tasks of other accounts, outside the home.
+    pub tenant_places: Places,
+    pub secrets: Secrets,
     pub blobs: Blobs,
     pub node: Name,
     pub size: Resources,
@@ -142,6 +149,7 @@ impl Runner {
             Order::Release(id) => {
                 self.tasks.remove(&id);
                 self.directories.forget(id);
+                self.stager.forget(id);
                 link.send(&ToKeeper::Release(id));
             }
         }
@@ -191,12 +199,15 @@ impl Runner {
             return self.end(id, Ending::without_exit(Cause::Cancelled, None, Time::now()));
         }
         let (stager, launch) = (self.stager.clone(), task.launch.clone());
-        match (self.directories.create(id), &launch.program) {
+        let is_owners = launch.plan.identity.account.is_none();
+        match (if is_owners { self.directories.create(id) } else { Ok(()) }, &launch.program) {
             (Err(error), _) => self.hand_over(id, Err(error).context("cannot make its directory"), link),
-            (Ok(()), Program::Command(arguments)) if launch.files.is_empty() && launch.inputs.is_empty() => {
+            (Ok(()), Program::Command(arguments))
+                if is_owners && launch.files.is_empty() && launch.inputs.is_empty() =>
+            {
                 self.hand_over(
                     id,
-                    Ok(stager.spawn(&launch, arguments.clone(), stager.environment(&launch))),
+                    stager.spawn(&launch, arguments.clone(), stager.environment(&launch)),
                     link,
                 );
             }

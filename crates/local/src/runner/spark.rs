@@ -2,18 +2,21 @@
 //!
 //! pip does the download, since it knows the user's mirror, proxy and credentials.
 
-use std::fs;
+use std::fs::{self, Permissions};
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use neap_model::SparkLaunch;
+use neap_model::{Account, SparkLaunch};
 use neap_spark::{DEFAULT_VERSION, LocalMode, log_configuration};
 use neap_spec::{Progress, SparkVersion};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::sync::{Mutex, watch};
 
+use crate::accounts::act_as;
 use crate::environment::{Environment, find_program};
 
 pub struct Installations {
@@ -22,6 +25,27 @@ pub struct Installations {
     installing: Mutex<()>,
     /// Shown by every task that waits for the lock.
     progress: watch::Sender<Option<Progress>>,
+}
+
+/// A task of another account. Its paths are looked at with its rights, and it has no say in an installation.
+#[derive(Clone, Copy)]
+pub struct Guest<'a> {
+    pub account: &'a Account,
+    pub servers: &'a Environment,
+}
+
+impl Guest<'_> {
+    /// Lends it the server's Java and Spark, where it can reach them and names no others.
+    fn lend_tools(self, environment: &mut Environment) {
+        for (name, part) in [("JAVA_HOME", "bin"), ("SPARK_HOME", "jars")] {
+            let is_open = |home: &&String| {
+                act_as(Some(self.account), || fs::read_dir(Path::new(home).join(part))).is_ok()
+            };
+            if let Some(home) = self.servers.get(name).filter(is_open) {
+                environment.entry(name.into()).or_insert_with(|| home.clone());
+            }
+        }
+    }
 }
 
 /// The release in a Spark home.
@@ -49,23 +73,31 @@ impl Installations {
         launch: &SparkLaunch,
         task: &Path,
         environment: &mut Environment,
+        guest: Option<Guest<'_>>,
         show: impl Fn(Progress),
     ) -> Result<Vec<String>> {
+        let account = guest.map(|guest| guest.account);
+        guest.inspect(|guest| guest.lend_tools(environment));
         let java = environment.get("JAVA_HOME").map_or("java".into(), |home| format!("{home}/bin/java"));
-        if !find_program(&java, environment, task).is_some_and(|java| java.exists()) {
+        let has_java =
+            || anyhow::Ok(find_program(&java, environment, task).is_some_and(|java| java.exists()));
+        if !act_as(account, has_java)? {
             bail!(
                 "Spark needs Java 17 or later, and `{java}` is not there; on Debian or Ubuntu, run `sudo apt-get install openjdk-17-jre-headless`"
             );
         }
-        let home = self.home(launch.spark.version.as_ref(), environment, show).await?;
+        let home = self.home(launch.spark.version.as_ref(), environment, guest, show).await?;
         environment.insert("SPARK_HOME".into(), home.display().to_string());
         environment.entry("SPARK_LOCAL_IP".into()).or_insert("127.0.0.1".into());
 
         // Named from the working directory, since Spark splits these on spaces and commas that the home may have.
-        let log_file = launch
-            .spark
-            .log_level
-            .map(|level| fs::write(task.join("log4j2.properties"), log_configuration(level)));
+        let log_file = launch.spark.log_level.map(|level| {
+            let write = || {
+                fs::File::create_new(task.join("log4j2.properties"))?
+                    .write_all(log_configuration(level).as_bytes())
+            };
+            act_as(account, write)
+        });
         let local = LocalMode {
             spark: &launch.spark,
             name: &launch.name,
@@ -85,10 +117,11 @@ impl Installations {
         &self,
         wanted: Option<&SparkVersion>,
         environment: &Environment,
+        guest: Option<Guest<'_>>,
         show: impl Fn(Progress),
     ) -> Result<PathBuf> {
         if let Some(home) = environment.get("SPARK_HOME").filter(|home| !home.is_empty()).map(PathBuf::from) {
-            let found = release(&home)
+            let found = act_as(guest.map(|guest| guest.account), || anyhow::Ok(release(&home)))?
                 .with_context(|| format!("SPARK_HOME is {}, which holds no Spark", home.display()))?;
             if wanted.is_none_or(|wanted| wanted.admits(&found)) {
                 return Ok(home);
@@ -105,8 +138,9 @@ impl Installations {
             match self.installed(&wanted) {
                 Some(home) => Ok(home),
                 None => self
-                    .install(&wanted, environment)
+                    .install(&wanted, guest.map_or(environment, |guest| guest.servers))
                     .await
+                    .map_err(|error| if guest.is_some() { withheld(error) } else { error })
                     .with_context(|| format!("cannot install Spark {wanted}")),
             }
         });
@@ -138,6 +172,7 @@ impl Installations {
         let unfinished = self.directory.join("unfinished");
         _ = tokio::fs::remove_dir_all(&unfinished).await;
         fs::create_dir_all(&unfinished)?;
+        fs::set_permissions(&unfinished, Permissions::from_mode(0o700))?;
         let folder = tempfile::tempdir_in(&unfinished)?;
         let (temporary, errors) = (folder.path().join("tmp"), folder.path().join("errors"));
         fs::create_dir(&temporary)?;
@@ -206,12 +241,28 @@ impl Installations {
         let home = self.directory.join(release(&package).context("the package holds no Spark")?.to_string());
         let target = home.clone();
         let publish = move || {
+            open_to_all(&package)?;
             rustix::fs::syncfs(fs::File::open(&package)?)?;
             fs::rename(package, target).and(folder.close())
         };
         tokio::task::spawn_blocking(publish).await??;
         Ok(home)
     }
+}
+
+/// What pip says may name the server's mirror, and is for its admins.
+fn withheld(error: anyhow::Error) -> anyhow::Error {
+    tracing::warn!("cannot install Spark: {error:#}");
+    anyhow::anyhow!("the server's log says why")
+}
+
+/// Lets every account read and run a release, and none change it, whatever the server's umask.
+fn open_to_all(package: &Path) -> std::io::Result<()> {
+    walkdir::WalkDir::new(package).into_iter().try_for_each(|entry| {
+        let entry = entry?;
+        let mode = if entry.metadata()?.permissions().mode() & 0o100 == 0 { 0o644 } else { 0o755 };
+        fs::set_permissions(entry.path(), Permissions::from_mode(mode))
+    })
 }
 
 /// From pip's `Downloading pyspark-4.1.4.tar.gz (455.9 MB)`.

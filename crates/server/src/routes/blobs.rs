@@ -12,19 +12,25 @@ use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use super::Shared;
 use super::extract::{Body, Path};
+use super::gate::Who;
 use crate::App;
 use crate::failure::{Failure, Result};
 
 impl App {
+    /// To a user, a file is here only once they have sent it, so that a digest is no key and no question.
+    fn has_blob(&self, who: &Who, digest: &Digest) -> bool {
+        if who.is_owner() { self.blobs.has(digest) } else { self.blobs.is_from(digest, &who.user.name) }
+    }
+
     /// Accepts a list of files whose contents are all here.
-    pub(crate) fn uploaded(&self, files: Uploads) -> Result<Uploads> {
+    pub(crate) fn uploaded(&self, who: &Who, files: Uploads) -> Result<Uploads> {
         if files.values().map(Vec::len).sum::<usize>() > limits::UPLOADED_FILES {
             return Err(Failure::bad_request(format!(
                 "a manifest may have {} files",
                 limits::UPLOADED_FILES
             )));
         }
-        match files.values().flatten().find(|file| !self.blobs.has(&file.digest)) {
+        match files.values().flatten().find(|file| !self.has_blob(who, &file.digest)) {
             Some(file) => Err(Failure::bad_request(format!(
                 "upload `{}` to /api/v1/blobs/{} first",
                 file.path, file.digest
@@ -36,12 +42,13 @@ impl App {
 
 /// Ask which files need uploading
 #[utoipa::path(post, path = "/api/v1/blobs/missing", tag = "files", operation_id = "find_missing_blobs", request_body = Vec<Digest>, responses(
-    (status = 200, description = "Those of the digests that the server lacks", body = Vec<Digest>),
+    (status = 200, description = "Those of the digests that you have yet to send", body = Vec<Digest>),
     (status = "default", description = "A refusal", body = api::Failure),
 ))]
-pub(crate) async fn missing(State(app): Shared, body: Body) -> Result<Json<Vec<Digest>>> {
+pub(crate) async fn missing(State(app): Shared, who: Who, body: Body) -> Result<Json<Vec<Digest>>> {
+    app.require_work(&who)?;
     body.read(|digests: Vec<Digest>| {
-        Ok(Json(digests.into_iter().filter(|digest| !app.blobs.has(digest)).collect()))
+        Ok(Json(digests.into_iter().filter(|digest| !app.has_blob(&who, digest)).collect()))
     })
 }
 
@@ -53,9 +60,11 @@ pub(crate) async fn missing(State(app): Shared, body: Body) -> Result<Json<Vec<D
 ))]
 pub(crate) async fn put(
     State(app): Shared,
+    who: Who,
     Path(digest): Path<Digest>,
     request: Request,
 ) -> Result<StatusCode> {
+    app.require_work(&who)?;
     let too_large = || {
         Failure::new(
             StatusCode::PAYLOAD_TOO_LARGE,
@@ -68,7 +77,8 @@ pub(crate) async fn put(
     let content = StreamReader::new(request.into_body().into_data_stream().map_err(io::Error::other));
     let mut content = SyncIoBridge::new(content).take(limits::UPLOAD_BYTES);
     let put = move || match app.blobs.put(&digest, &mut content) {
-        Ok(()) => Ok(StatusCode::NO_CONTENT),
+        Ok(()) if who.is_owner() => Ok(StatusCode::NO_CONTENT),
+        Ok(()) => Ok(app.blobs.note_upload(&digest, &who.user.name).map(|()| StatusCode::NO_CONTENT)?),
         Err(_) if content.limit() == 0 => Err(too_large()),
         Err(error @ neap_blobs::Error::WrongDigest(_)) => Err(Failure::bad_request(error)),
         Err(error @ neap_blobs::Error::Io(_)) => Err(Failure::unavailable(error)),

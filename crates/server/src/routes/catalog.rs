@@ -8,28 +8,17 @@ use axum::extract::State;
 use axum::http::Uri;
 use axum::response::Response;
 use neap_api::{self as api, Action, ApplyRequest};
-use neap_core::Core;
+use neap_core::{Core, Rights};
 use neap_model::Definition;
-use neap_spec::{FullPath, Manifest, Queue, QueuePath, limits};
-use serde::Deserialize;
-use utoipa::IntoParams;
+use neap_spec::{FullPath, Manifest, Queue, QueuePath, Role, limits};
 
 use super::Shared;
 use super::extract::{Body, Path, Query};
-use super::pages::{page, page_size};
+use super::gate::Who;
+use super::pages::{PageQuery, page, page_size};
 use crate::engine::Turn;
 use crate::failure::{Failure, Result};
 use crate::{App, views};
-
-#[derive(Deserialize, IntoParams)]
-#[serde(deny_unknown_fields)]
-#[into_params(parameter_in = Query)]
-pub struct PageQuery {
-    /// Only those whose path comes after this one.
-    after: Option<String>,
-    /// From 1 to 1,000; 100 by default.
-    limit: Option<usize>,
-}
 
 pub fn deleted(kind: &str, name: impl ToString) -> api::Applied {
     api::Applied { kind: kind.into(), name: name.to_string(), action: Action::Deleted, changes: Vec::new() }
@@ -40,25 +29,43 @@ pub fn deleted(kind: &str, name: impl ToString) -> api::Applied {
     (status = 200, description = "What changed, or would", body = Vec<api::Applied>),
     (status = "default", description = "A refusal", body = api::Failure),
 ))]
-pub(crate) async fn apply(State(app): Shared, body: Body) -> Result<Json<Vec<api::Applied>>> {
-    let (documents, dry_run) = body.read(|request: ApplyRequest| {
+pub(crate) async fn apply(State(app): Shared, who: Who, body: Body) -> Result<Json<Vec<api::Applied>>> {
+    app.require_work(&who)?;
+    let (mut documents, dry_run) = body.read(|request: ApplyRequest| {
         let (mut documents, mut problems) = (Vec::new(), Vec::new());
         for (number, document) in request.documents.into_iter().enumerate() {
             match Manifest::from_json(&document.manifest) {
-                Ok(manifest) => documents.push((manifest, app.uploaded(document.files)?)),
+                Ok(manifest) => documents.push((manifest, app.uploaded(&who, document.files)?)),
                 Err(found) => problems.extend(found.into_iter().map(|problem| problem.in_document(number))),
             }
             problems.truncate(limits::PROBLEMS);
         }
         if problems.is_empty() { Ok((documents, request.dry_run)) } else { Err(problems.into()) }
     })?;
-    let applied = app.engine.call(move |turn| Ok(turn.core.apply(documents, dry_run, turn.now)?)).await?;
+    let rules = app.queue_rules.clone();
+    let apply = move |turn: &mut Turn, rights: &Rights| {
+        turn.core.authorize_apply(rights, &mut documents, &rules)?;
+        let applied = turn.core.apply(documents, &rights.user.name, dry_run, turn.now)?;
+        applied.iter().filter(|_| !dry_run).for_each(|one| turn.audit_applied(rights, one));
+        Ok(applied)
+    };
+    let applied = app.call_as(who, apply).await?;
     Ok(Json(applied.iter().map(views::applied).collect()))
 }
 
 fn queue_view(core: &Core, queue: &Queue) -> api::Queue {
     let (used, waiting) = core.usage(&queue.name);
-    api::Queue { name: queue.name.clone(), max: queue.max, weight: queue.weight, used, waiting }
+    let Queue { access, tenant, run_as, .. } = queue.clone();
+    api::Queue {
+        name: queue.name.clone(),
+        max: queue.max,
+        weight: queue.weight,
+        used,
+        waiting,
+        access,
+        tenant,
+        run_as,
+    }
 }
 
 /// List queues, each before those beneath it
@@ -66,12 +73,18 @@ fn queue_view(core: &Core, queue: &Queue) -> api::Queue {
     (status = 200, description = "A page; the `Link` header leads to the next", body = Vec<api::Queue>),
     (status = "default", description = "A refusal", body = api::Failure),
 ))]
-pub(crate) async fn queues(State(app): Shared, uri: Uri, Query(query): Query<PageQuery>) -> Result<Response> {
+pub(crate) async fn queues(
+    State(app): Shared,
+    who: Who,
+    uri: Uri,
+    Query(query): Query<PageQuery>,
+) -> Result<Response> {
     let size = page_size(query.limit)?;
     let after: Option<QueuePath> =
         query.after.map(|after| after.parse()).transpose().map_err(Failure::bad_request)?;
     let list = move |turn: &mut Turn| {
         let queues = turn.core.catalog().queues.range((after.map_or(Unbounded, Excluded), Unbounded));
+        let queues = queues.filter(|(path, _)| who.may(Role::Viewer, path));
         Ok(queues.take(size + 1).map(|(_, queue)| queue_view(turn.core, queue)).collect::<Vec<_>>())
     };
     let mut queues = app.engine.call(list).await?;
@@ -85,8 +98,15 @@ pub(crate) async fn queues(State(app): Shared, uri: Uri, Query(query): Query<Pag
     (status = 200, description = "The queue", body = api::Queue),
     (status = "default", description = "A refusal", body = api::Failure),
 ))]
-pub(crate) async fn queue(State(app): Shared, Path(path): Path<QueuePath>) -> Result<Json<api::Queue>> {
-    app.engine.call(move |turn| Ok(queue_view(turn.core, turn.core.catalog().queue(&path)?))).await.map(Json)
+pub(crate) async fn queue(
+    State(app): Shared,
+    who: Who,
+    Path(path): Path<QueuePath>,
+) -> Result<Json<api::Queue>> {
+    app.engine
+        .call(move |turn| Ok(queue_view(turn.core, turn.core.catalog().queue_for(&who, &path)?)))
+        .await
+        .map(Json)
 }
 
 /// Delete a queue that holds nothing
@@ -96,29 +116,42 @@ pub(crate) async fn queue(State(app): Shared, Path(path): Path<QueuePath>) -> Re
 ))]
 pub(crate) async fn delete_queue(
     State(app): Shared,
+    who: Who,
     Path(path): Path<QueuePath>,
 ) -> Result<Json<api::Applied>> {
-    app.engine
-        .call(move |turn| Ok(turn.core.delete_queue(&path).map(|()| deleted("queue", path))?))
-        .await
-        .map(Json)
+    let delete = move |turn: &mut Turn, rights: &Rights| {
+        let catalog = turn.core.catalog();
+        rights.require_queue_change(catalog.queues.get(&path).or(Some(&Queue::named(path.clone()))), None)?;
+        catalog.queue_for(rights, &path)?;
+        turn.core.delete_queue(&path)?;
+        turn.audit(rights, "delete queue", &path, Some(&path));
+        Ok(Json(deleted("queue", path)))
+    };
+    app.call_as(who, delete).await
 }
 
-fn find(core: &Core, kind: &str, name: &str) -> Result<Arc<Definition>> {
-    let definition = core.catalog().find(name)?;
+fn find(core: &Core, rights: &Rights, kind: &str, name: &str) -> Result<Arc<Definition>> {
+    let definition = core.catalog().find_for(rights, name)?;
     match definition.manifest.kind() {
-        found if found == kind => Ok(definition.clone()),
+        found if found == kind => Ok(definition),
         found => Err(Failure::not_found(format!("`{name}` is a {found}, not a {kind}"))),
     }
 }
 
 impl App {
-    async fn definitions(&self, kind: &'static str, uri: &Uri, query: PageQuery) -> Result<Response> {
+    async fn definitions(
+        &self,
+        who: Who,
+        kind: &'static str,
+        uri: &Uri,
+        query: PageQuery,
+    ) -> Result<Response> {
         let size = page_size(query.limit)?;
         let after: Option<FullPath> =
             query.after.map(|after| after.parse()).transpose().map_err(Failure::bad_request)?;
         let list = move |turn: &mut Turn| {
             let all = turn.core.catalog().definitions.range((after.map_or(Unbounded, Excluded), Unbounded));
+            let all = all.filter(|(path, _)| who.may(Role::Viewer, &path.queue));
             let of_kind = all.filter(|(_, definition)| definition.manifest.kind() == kind).take(size + 1);
             Ok(of_kind.map(|(path, definition)| (path.clone(), definition.clone())).collect::<Vec<_>>())
         };
@@ -131,21 +164,30 @@ impl App {
         ))
     }
 
-    async fn definition(&self, kind: &'static str, name: String) -> Result<Json<Option<api::Definition>>> {
-        let definition = self.engine.call(move |turn| find(turn.core, kind, &name)).await?;
+    async fn definition(
+        &self,
+        who: Who,
+        kind: &'static str,
+        name: String,
+    ) -> Result<Json<Option<api::Definition>>> {
+        let definition = self.engine.call(move |turn| find(turn.core, &who, kind, &name)).await?;
         Ok(Json(views::definition(&definition)))
     }
 
     async fn delete_definition(
         &self,
+        who: Who,
         kind: &'static str,
         name: String,
     ) -> Result<Json<Option<api::Applied>>> {
-        let delete = move |turn: &mut Turn| {
-            let path = find(turn.core, kind, &name)?.manifest.path();
-            Ok(path.inspect(|path| turn.core.delete_definition(path)).map(|path| deleted(kind, path)))
+        let delete = move |turn: &mut Turn, rights: &Rights| {
+            let Some(path) = find(turn.core, rights, kind, &name)?.manifest.path() else { return Ok(None) };
+            rights.require(Role::Submitter, &path.queue)?;
+            turn.core.delete_definition(&path);
+            turn.audit(rights, &format!("delete {kind}"), &path, Some(&path.queue));
+            Ok(Some(deleted(kind, path)))
         };
-        self.engine.call(delete).await.map(Json)
+        self.call_as(who, delete).await.map(Json)
     }
 }
 
@@ -157,8 +199,8 @@ macro_rules! definition_routes {
             (status = 200, description = "A page; the `Link` header leads to the next", body = Vec<api::Definition>),
             (status = "default", description = "A refusal", body = api::Failure),
         ))]
-        pub(crate) async fn $list(State(app): Shared, uri: Uri, Query(query): Query<PageQuery>) -> Result<Response> {
-            app.definitions($kind, &uri, query).await
+        pub(crate) async fn $list(State(app): Shared, who: Who, uri: Uri, Query(query): Query<PageQuery>) -> Result<Response> {
+            app.definitions(who, $kind, &uri, query).await
         }
 
         /// Get one that has been applied
@@ -166,8 +208,8 @@ macro_rules! definition_routes {
             (status = 200, description = "Its latest version", body = api::Definition),
             (status = "default", description = "A refusal", body = api::Failure),
         ))]
-        pub(crate) async fn $get(State(app): Shared, Path(path): Path<String>) -> Result<Json<Option<api::Definition>>> {
-            app.definition($kind, path).await
+        pub(crate) async fn $get(State(app): Shared, who: Who, Path(path): Path<String>) -> Result<Json<Option<api::Definition>>> {
+            app.definition(who, $kind, path).await
         }
 
         /// Delete one; its runs go on
@@ -175,8 +217,8 @@ macro_rules! definition_routes {
             (status = 200, description = "It is gone", body = api::Applied),
             (status = "default", description = "A refusal", body = api::Failure),
         ))]
-        pub(crate) async fn $delete(State(app): Shared, Path(path): Path<String>) -> Result<Json<Option<api::Applied>>> {
-            app.delete_definition($kind, path).await
+        pub(crate) async fn $delete(State(app): Shared, who: Who, Path(path): Path<String>) -> Result<Json<Option<api::Applied>>> {
+            app.delete_definition(who, $kind, path).await
         }
     };
 }

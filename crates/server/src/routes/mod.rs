@@ -1,42 +1,35 @@
 //! The REST API. Each route and its OpenAPI entry come from one declaration, and all but the probe need a token.
 
+mod audit;
 mod blobs;
 mod catalog;
 mod extract;
+mod gate;
 mod pages;
 mod runs;
+mod secrets;
 mod streams;
 mod system;
+mod users;
 
 use std::sync::{Arc, LazyLock};
 
 use axum::Router;
-use axum::extract::{DefaultBodyLimit, Request, State};
-use axum::http::header::{AUTHORIZATION, CONTENT_TYPE, WWW_AUTHENTICATE};
-use axum::http::{StatusCode, Uri};
-use axum::middleware::{self, Next};
-use axum::response::{IntoResponse, Response};
+use axum::extract::{DefaultBodyLimit, State};
+use axum::http::Uri;
+use axum::http::header::CONTENT_TYPE;
+use axum::middleware;
 use axum::routing::get;
-use sha2::{Digest, Sha256};
 use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
+pub(crate) use self::gate::Who;
 use crate::App;
 use crate::failure::Failure;
 
 type Shared = State<Arc<App>>;
-
-/// Kept as a hash, so that the time a comparison takes tells nothing of the token.
-#[derive(PartialEq)]
-pub(crate) struct Token([u8; 32]);
-
-impl Token {
-    pub fn new(token: &str) -> Self {
-        Self(Sha256::digest(token).into())
-    }
-}
 
 #[derive(OpenApi)]
 #[openapi(
@@ -47,6 +40,11 @@ impl Token {
 struct Description;
 
 fn declared() -> OpenApiRouter<Arc<App>> {
+    for_users().merge(for_server_admins().route_layer(middleware::from_fn(gate::server_admins_only)))
+}
+
+/// Each of these takes a `Who`, and shows or does only what that user may.
+fn for_users() -> OpenApiRouter<Arc<App>> {
     OpenApiRouter::default()
         .routes(routes!(runs::list, runs::submit))
         .routes(routes!(runs::preview))
@@ -66,8 +64,20 @@ fn declared() -> OpenApiRouter<Arc<App>> {
         .routes(routes!(catalog::workflow, catalog::delete_workflow))
         .routes(routes!(blobs::missing))
         .routes(routes!(blobs::put))
-        .routes(routes!(system::nodes))
+        .routes(routes!(users::me))
+        .routes(routes!(users::tokens, users::create_token))
+        .routes(routes!(users::revoke_token))
+        .routes(routes!(secrets::list))
+        .routes(routes!(secrets::set, secrets::delete))
+        .routes(routes!(audit::list))
         .routes(routes!(system::info))
+}
+
+fn for_server_admins() -> OpenApiRouter<Arc<App>> {
+    OpenApiRouter::default()
+        .routes(routes!(users::list, users::add))
+        .routes(routes!(users::set, users::delete))
+        .routes(routes!(system::nodes))
         .routes(routes!(system::stop))
 }
 
@@ -90,18 +100,7 @@ pub(crate) fn router(app: Arc<App>) -> Router {
         )
         .fallback(unknown)
         .layer(DefaultBodyLimit::max(neap_spec::limits::EXPANDED_BYTES))
-        .layer(middleware::from_fn_with_state(app.clone(), authenticate))
+        .layer(middleware::from_fn_with_state(app.clone(), gate::admit))
         .route("/healthz", get(async || "ok\n"))
         .with_state(app)
-}
-
-async fn authenticate(State(app): Shared, request: Request, next: Next) -> Response {
-    let credentials =
-        request.headers().get(AUTHORIZATION).and_then(|header| header.to_str().ok()?.split_once(' '));
-    let error = match credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")) {
-        Some((_, token)) if Token::new(token.trim()) == app.token => return next.run(request).await,
-        Some(_) => "the token is not valid here",
-        None => "a token is required: send `Authorization: Bearer TOKEN`, with what `neap token` prints",
-    };
-    ([(WWW_AUTHENTICATE, "Bearer")], Failure::new(StatusCode::UNAUTHORIZED, error)).into_response()
 }

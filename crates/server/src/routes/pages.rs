@@ -1,12 +1,26 @@
 //! A list is a JSON array. If there is more, a `Link` header with `rel="next"` says where.
 
+use std::fmt::Display;
+use std::str::FromStr;
+
 use axum::Json;
 use axum::http::Uri;
 use axum::http::header::LINK;
 use axum::response::{IntoResponse, Response};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
+use utoipa::IntoParams;
 
 use crate::failure::{Failure, Result};
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct PageQuery {
+    /// Only those whose path comes after this one.
+    pub after: Option<String>,
+    /// From 1 to 1,000; 100 by default.
+    pub limit: Option<usize>,
+}
 
 pub fn page_size(limit: Option<usize>) -> Result<usize> {
     let size = limit.unwrap_or(100);
@@ -29,4 +43,19 @@ pub fn page(items: Vec<impl Serialize>, uri: &Uri, next: Option<(&str, String)>)
         [(LINK, format!("<{}?{query}>; rel=\"next\"", uri.path()))]
     });
     (link, Json(items)).into_response()
+}
+
+/// For a short list that is in memory, in the order of its keys.
+pub fn page_by_key<K: Ord + Display + FromStr<Err: Display>>(
+    all: impl Iterator<Item = (K, impl Serialize)>,
+    uri: &Uri,
+    query: PageQuery,
+) -> Result<Response> {
+    let size = page_size(query.limit)?;
+    let after: Option<K> =
+        query.after.map(|after| after.parse()).transpose().map_err(Failure::bad_request)?;
+    let rest = all.filter(|(key, _)| Some(key) > after.as_ref());
+    let (keys, mut items): (Vec<_>, Vec<_>) = rest.take(size + 1).unzip();
+    items.truncate(size);
+    Ok(page(items, uri, keys.get(size).map(|_| ("after", keys[size - 1].to_string()))))
 }

@@ -5,16 +5,17 @@ use axum::extract::State;
 use axum::http::{StatusCode, Uri};
 use axum::response::Response;
 use neap_api::{self as api, Detail, RunQuery};
-use neap_core::{Submission, Target};
+use neap_core::{Rights, Submission, Target};
 use neap_logs::Log;
 use neap_model::AttemptId;
-use neap_spec::{self as spec, FullPath, Invalid, Manifest, RunId, Time, limits};
+use neap_spec::{self as spec, FullPath, Invalid, Manifest, Role, RunId, Time, limits};
 use neap_store::RunFilter;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
 use super::Shared;
 use super::extract::{Body, Path, Query};
+use super::gate::Who;
 use super::pages::{page, page_size};
 use crate::engine::Turn;
 use crate::failure::{Failure, Result};
@@ -34,6 +35,13 @@ impl App {
         self.explain(&mut runs).await;
         let [run] = runs;
         Ok(run)
+    }
+
+    pub(crate) async fn run_for(&self, who: &Who, id: RunId) -> Result<api::Run> {
+        if !who.user.is_admin {
+            self.visible_run(who, id).await?;
+        }
+        self.run(id).await
     }
 
     /// Fills in `waiting`.
@@ -62,7 +70,7 @@ impl App {
             .unwrap_or_else(|failure| vec![Some(failure.body.error); count])
     }
 
-    fn read_submission(&self, request: api::Submission) -> Result<Submission> {
+    fn read_submission(&self, who: &Who, request: api::Submission) -> Result<Submission> {
         if request
             .key
             .as_ref()
@@ -80,7 +88,7 @@ impl App {
         }
         let target = match (request.manifest, request.name) {
             (Some(json), None) => {
-                Target::Given(Manifest::from_json(&json)?.into(), self.uploaded(request.files)?)
+                Target::Given(Manifest::from_json(&json)?.into(), self.uploaded(who, request.files)?)
             }
             (None, Some(name)) => Target::Applied(name),
             _ => return Err(Failure::bad_request("give either `manifest` or `name`")),
@@ -99,7 +107,10 @@ impl App {
         };
         let queues = request.queues.iter().enumerate().map(queue).collect::<Result<_>>()?;
         let api::Submission { queue, params, overrides, caller, key, .. } = request;
-        Ok(Submission { target, user: spec::Name::owner(), queues, queue, params, overrides, caller, key })
+        // Each user has keys of their own. No name holds a slash.
+        let (user, identity) = (who.user.name.clone(), Default::default());
+        let key = key.map(|key| format!("{user}/{key}"));
+        Ok(Submission { target, user, identity, queues, queue, params, overrides, caller, key })
     }
 }
 
@@ -111,16 +122,24 @@ impl App {
     (status = 200, description = "The run of an earlier submission with this `key`", body = api::Run),
     (status = "default", description = "A refusal", body = api::Failure),
 ))]
-pub(crate) async fn submit(State(app): Shared, body: Body) -> Result<(StatusCode, Json<api::Run>)> {
-    let submission = body.read(|request| app.read_submission(request))?;
+pub(crate) async fn submit(State(app): Shared, who: Who, body: Body) -> Result<(StatusCode, Json<api::Run>)> {
+    let mut submission = body.read(|request| app.read_submission(&who, request))?;
+    let (site, caller) = (app.clone(), who.clone());
     let decide = move |turn: &mut Turn| {
+        let rights = caller.rights_in(turn)?;
         if let Some(key) = &submission.key {
             let in_batch = turn.core.uncommitted().runs.values().find(|run| run.key.as_ref() == Some(key));
             if let Some(earlier) = in_batch.map(|run| run.id).or(turn.store.run_with_key(key)?) {
                 return Ok((earlier, false));
             }
         }
-        Ok((turn.core.submit(&submission, turn.now)?, true))
+        turn.core.authorize_run(&rights, &mut submission, &site.queue_rules, &site.accounts)?;
+        let queues: Vec<_> = submission.queues.iter().map(|queue| turn.core.queue_change(queue)).collect();
+        let id = turn.core.submit(&submission, turn.now)?;
+        queues.iter().for_each(|change| turn.audit_applied(&rights, change));
+        let queue = turn.core.queue_of(id).cloned();
+        turn.audit(&rights, "submit", id, queue.as_ref());
+        Ok((id, true))
     };
     let describe = |(id, is_new), core: &neap_core::Core, changes: &neap_model::Changes| {
         let history = changes.new_run(id).filter(|_| is_new).ok_or(id)?;
@@ -131,7 +150,7 @@ pub(crate) async fn submit(State(app): Shared, body: Body) -> Result<(StatusCode
             let waiting = waiting.map(|waiting| waiting.to_string());
             (StatusCode::CREATED, Json(api::Run { waiting, ..views::run(&history) }))
         }
-        Err(earlier) => (StatusCode::OK, Json(app.run(earlier).await?)),
+        Err(earlier) => (StatusCode::OK, Json(app.run_for(&who, earlier).await?)),
     })
 }
 
@@ -140,9 +159,13 @@ pub(crate) async fn submit(State(app): Shared, body: Body) -> Result<(StatusCode
     (status = 200, description = "Nothing was changed", body = api::Preview),
     (status = "default", description = "A refusal", body = api::Failure),
 ))]
-pub(crate) async fn preview(State(app): Shared, body: Body) -> Result<Json<api::Preview>> {
-    let submission = body.read(|request| app.read_submission(request))?;
-    let (_, plan) = app.engine.call(move |turn| Ok(turn.core.preview(&submission, turn.now)?)).await?;
+pub(crate) async fn preview(State(app): Shared, who: Who, body: Body) -> Result<Json<api::Preview>> {
+    let (mut submission, site) = (body.read(|request| app.read_submission(&who, request))?, app.clone());
+    let preview = move |turn: &mut Turn, rights: &Rights| {
+        turn.core.authorize_run(rights, &mut submission, &site.queue_rules, &site.accounts)?;
+        Ok(turn.core.preview(&submission, turn.now)?)
+    };
+    let (_, plan) = app.call_as(who, preview).await?;
     Ok(Json(views::preview(&plan)))
 }
 
@@ -151,10 +174,16 @@ pub(crate) async fn preview(State(app): Shared, body: Body) -> Result<Json<api::
     (status = 200, description = "A page; the `Link` header leads to the next", body = Vec<api::Run>),
     (status = "default", description = "A refusal", body = api::Failure),
 ))]
-pub(crate) async fn list(State(app): Shared, uri: Uri, Query(query): Query<RunQuery>) -> Result<Response> {
+pub(crate) async fn list(
+    State(app): Shared,
+    who: Who,
+    uri: Uri,
+    Query(query): Query<RunQuery>,
+) -> Result<Response> {
     let size = page_size(query.limit)?;
     let mut filter =
         RunFilter { queue: query.queue, state: query.state, before: query.before, ..RunFilter::default() };
+    filter.within = who.reach(Role::Viewer);
     if let Some(text) = &query.name {
         let path: FullPath = text.parse().map_err(Failure::bad_request)?;
         filter.name = Some(path.name);
@@ -188,8 +217,8 @@ pub(crate) async fn list(State(app): Shared, uri: Uri, Query(query): Query<RunQu
     (status = 200, description = "The run", body = api::Run),
     (status = "default", description = "A refusal", body = api::Failure),
 ))]
-pub(crate) async fn get(State(app): Shared, Path(id): Path<RunId>) -> Result<Json<api::Run>> {
-    app.run(id).await.map(Json)
+pub(crate) async fn get(State(app): Shared, who: Who, Path(id): Path<RunId>) -> Result<Json<api::Run>> {
+    app.run_for(&who, id).await.map(Json)
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -209,15 +238,15 @@ pub struct AttemptQuery {
 ))]
 pub(crate) async fn attempts(
     State(app): Shared,
+    who: Who,
     uri: Uri,
     Path(id): Path<RunId>,
     Query(query): Query<AttemptQuery>,
 ) -> Result<Response> {
     let size = page_size(query.limit)?;
-    let read = move |store: &mut neap_store::Store| {
-        store.run(id)?.map(|_| store.attempts(id, query.after.unwrap_or(0), size + 1)).transpose()
-    };
-    let attempts = app.readers.read(read).await?.ok_or_else(|| Failure::no_run(id))?;
+    app.visible_run(&who, id).await?;
+    let attempts =
+        app.readers.read(move |store| store.attempts(id, query.after.unwrap_or(0), size + 1)).await?;
     let next = attempts.get(size).map(|_| ("after", attempts[size - 1].id.serial.to_string()));
     Ok(page(attempts.iter().take(size).map(views::attempt).collect(), &uri, next))
 }
@@ -229,12 +258,17 @@ pub(crate) async fn attempts(
     (status = 200, description = "The run, with the cancellation on disk", body = api::Run),
     (status = "default", description = "A refusal", body = api::Failure),
 ))]
-pub(crate) async fn cancel(State(app): Shared, Path(id): Path<RunId>) -> Result<Json<api::Run>> {
-    let cancel = move |turn: &mut Turn| {
+pub(crate) async fn cancel(State(app): Shared, who: Who, Path(id): Path<RunId>) -> Result<Json<api::Run>> {
+    let run = app.visible_run(&who, id).await?;
+    let cancel = move |turn: &mut Turn, rights: &Rights| {
+        rights.require_control(&run)?;
+        if run.stop.is_none() && turn.core.queue_of(id).is_some() {
+            turn.audit(rights, "cancel", id, Some(&run.queue));
+        }
         turn.core.cancel(id, turn.now);
         Ok(())
     };
-    app.engine.call(cancel).await?;
+    app.call_as(who, cancel).await?;
     app.run(id).await.map(Json)
 }
 
@@ -243,8 +277,8 @@ pub(crate) async fn cancel(State(app): Shared, Path(id): Path<RunId>) -> Result<
     (status = 200, description = "A reason for each step that has one", body = api::Why),
     (status = "default", description = "A refusal", body = api::Failure),
 ))]
-pub(crate) async fn why(State(app): Shared, Path(id): Path<RunId>) -> Result<Json<api::Why>> {
-    let run = app.run(id).await?;
+pub(crate) async fn why(State(app): Shared, who: Who, Path(id): Path<RunId>) -> Result<Json<api::Why>> {
+    let run = app.run_for(&who, id).await?;
     let waits = app.engine.call_then(|_| Ok(()), move |(), core, _| core.why(id, Time::now())).await?;
     let waits = waits.into_iter().map(|wait| api::Reason {
         step: wait.step,
@@ -262,19 +296,28 @@ pub(crate) async fn why(State(app): Shared, Path(id): Path<RunId>) -> Result<Jso
     (status = 200, description = "It is gone", body = api::Applied),
     (status = "default", description = "A refusal", body = api::Failure),
 ))]
-pub(crate) async fn delete(State(app): Shared, Path(id): Path<RunId>) -> Result<Json<api::Applied>> {
+pub(crate) async fn delete(
+    State(app): Shared,
+    who: Who,
+    Path(id): Path<RunId>,
+) -> Result<Json<api::Applied>> {
+    who.require_control(&app.visible_run(&who, id).await?)?;
     let run = app.run(id).await?;
     if run.state.has_ended() {
         // The files go first: that frees a full disk, and after a crash the run is still there to delete.
         let serials = run.steps.iter().flat_map(|step| &step.attempts).map(|attempt| attempt.serial);
-        let mut directories: Vec<_> =
-            serials.map(|serial| app.places.task(AttemptId { run: id, serial })).collect();
-        directories.push(Log::directory(&app.places.logs(), id));
+        let (serials, places): (Vec<_>, _) = (serials.collect(), app.places.clone());
         tokio::task::spawn_blocking(move || {
-            directories.iter().try_for_each(|path| neap_local::remove_directory(path))
+            serials.into_iter().try_for_each(|serial| places.remove_task(AttemptId { run: id, serial }))?;
+            neap_local::remove_directory(&Log::directory(&places.logs(), id))
         })
         .await??;
     }
-    app.engine.call(move |turn| Ok(turn.core.delete_run(id)?)).await?;
+    let delete = move |turn: &mut Turn, rights: &Rights| {
+        turn.core.delete_run(id)?;
+        turn.audit(rights, "delete run", id, Some(&run.queue));
+        Ok(())
+    };
+    app.call_as(who, delete).await?;
     Ok(Json(super::catalog::deleted("run", id)))
 }

@@ -11,12 +11,13 @@ use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt};
 use neap_api::{self as api, Event, Layout, Transcript, WatchQuery};
-use neap_spec::{Name, RunId};
+use neap_spec::{Name, Role, RunId};
 use serde::Deserialize;
 use utoipa::IntoParams;
 
 use super::Shared;
 use super::extract::{Path, Query};
+use super::gate::Who;
 use crate::failure::{Failure, Result};
 use crate::watch::Watch;
 
@@ -39,10 +40,11 @@ fn batches(mut watch: Watch) -> impl Stream<Item = std::io::Result<Vec<Event>>> 
 ))]
 pub(crate) async fn watch(
     State(app): Shared,
+    who: Who,
     Path(id): Path<RunId>,
     Query(query): Query<WatchQuery>,
 ) -> Result<Response> {
-    let (watch, run) = Watch::open(app, id, query).await?;
+    let (watch, run) = Watch::open(app, &who, id, query).await?;
     let first = futures_util::stream::iter([Ok(vec![Event::Run { run: run.into() }])]);
     let lines = first.chain(batches(watch)).map(|events| {
         let mut lines = Vec::new();
@@ -76,13 +78,14 @@ pub struct LogQuery {
 ))]
 pub(crate) async fn logs(
     State(app): Shared,
+    who: Who,
     Path(id): Path<RunId>,
     Query(query): Query<LogQuery>,
 ) -> Result<Response> {
     let LogQuery { follow, step, index, timestamps, grep } = query;
     let grep = grep.map(|pattern| pattern.parse()).transpose().map_err(Failure::bad_request)?;
     let query = WatchQuery { follow, output: true, step, index };
-    let (watch, run) = Watch::open(app, id, query.clone()).await?;
+    let (watch, run) = Watch::open(app, &who, id, query.clone()).await?;
     let mut transcript = Transcript::new(&run, &query, Layout { timestamps, grep });
     let text = stream! {
         for await events in batches(watch) {
@@ -100,14 +103,14 @@ pub(crate) async fn logs(
     Ok((headers, Body::from_stream(text)).into_response())
 }
 
-/// Follow every change
+/// Follow every change in the queues that you may see
 ///
 /// Server-sent events. A client that sends `Last-Event-ID` resumes where it was, or gets a `reset`.
 #[utoipa::path(get, path = "/api/v1/events", tag = "server", operation_id = "follow_events", responses(
     (status = 200, description = "The events", body = Event, content_type = "text/event-stream"),
     (status = "default", description = "A refusal", body = api::Failure),
 ))]
-pub(crate) async fn events(State(app): Shared, headers: HeaderMap) -> Response {
+pub(crate) async fn events(State(app): Shared, who: Who, headers: HeaderMap) -> Response {
     let mut latest = app.hub.latest();
     let mut seen = match headers.get("last-event-id") {
         Some(id) => {
@@ -117,9 +120,13 @@ pub(crate) async fn events(State(app): Shared, headers: HeaderMap) -> Response {
     };
     let events = stream! {
         yield Ok::<_, Infallible>(sse::Event::default().comment("connected"));
-        loop {
-            for (number, event) in app.hub.events_after(seen) {
+        while let Ok(rights) = who.rights_now(&app) {
+            for (number, (queue, event)) in app.hub.events_after(seen) {
                 seen = Some(number);
+                let is_for_all = matches!(event, Event::Reset);
+                if !queue.map_or(is_for_all || rights.user.is_admin, |queue| rights.may(Role::Viewer, &queue)) {
+                    continue;
+                }
                 let json = serde_json::to_string(&event).unwrap_or_default();
                 yield Ok(sse::Event::default().id(format!("{}-{number}", app.hub.epoch)).data(json));
             }

@@ -6,6 +6,7 @@ use neap_api::{self as api, StopRequest};
 
 use super::Shared;
 use super::extract::Body;
+use super::gate::Who;
 use crate::engine::Turn;
 use crate::failure::Result;
 
@@ -37,8 +38,16 @@ pub(crate) async fn nodes(State(app): Shared) -> Result<Json<Vec<api::Node>>> {
     (status = 200, description = "It is about to exit", body = api::Info),
     (status = "default", description = "A refusal", body = api::Failure),
 ))]
-pub(crate) async fn stop(State(app): Shared, body: Body) -> Result<Json<api::Info>> {
-    if body.read(|request: StopRequest| Ok(request.all))? {
+pub(crate) async fn stop(State(app): Shared, who: Who, body: Body) -> Result<Json<api::Info>> {
+    let all = body.read(|request: StopRequest| Ok(request.all))?;
+    who.rights_now(&app)?.require_server_admin("stop the server", None)?;
+    let note = app.call_as(who, move |turn, rights| {
+        turn.audit(rights, "stop", if all { "the server and every run" } else { "the server" }, None);
+        Ok(())
+    });
+    // A server that cannot commit must still stop.
+    _ = tokio::time::timeout(std::time::Duration::from_secs(5), note).await;
+    if all {
         let cancel_all = |turn: &mut Turn| {
             turn.core
                 .live_runs()

@@ -21,3 +21,11 @@ CREATE TABLE plans (run INTEGER PRIMARY KEY, record TEXT NOT NULL);
 -- A step that has no row is waiting.
 CREATE TABLE steps (run BIGINT, step BIGINT, state TEXT NOT NULL, PRIMARY KEY (run, step)) WITHOUT ROWID;
 CREATE TABLE attempts (run BIGINT, serial BIGINT, record TEXT NOT NULL, PRIMARY KEY (run, serial)) WITHOUT ROWID;
+
+CREATE TABLE users (path TEXT PRIMARY KEY, record TEXT NOT NULL);
+CREATE TABLE tokens (path TEXT PRIMARY KEY, record TEXT NOT NULL);
+CREATE TABLE secrets (path TEXT PRIMARY KEY, record TEXT NOT NULL);
+
+-- `refused` is who was refused: empty for a stranger, and null if the request was allowed.
+CREATE TABLE audit (id INTEGER PRIMARY KEY, queue TEXT, who TEXT, refused TEXT, record TEXT NOT NULL);
+CREATE INDEX audit_refusals ON audit (refused, id) WHERE refused IS NOT NULL;

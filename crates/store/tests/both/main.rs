@@ -1,6 +1,7 @@
 //! Every test of the store runs on SQLite and on a real PostgreSQL.
 
 mod databases;
+mod tenancy;
 
 use std::sync::Arc;
 
@@ -9,6 +10,7 @@ use neap_model::{Attempt, AttemptId, Changes, Definition, Phase, Plan, Run, RunH
 use neap_spec::{Manifest, ManifestFile, Queue, RunId, State, Time};
 use neap_store::{Error, FORMAT, RunFilter, Store};
 use serde_json::{from_value, json};
+use tenancy::*;
 
 macro_rules! on_both {
     ($($test:ident),* $(,)?) => {
@@ -22,6 +24,9 @@ on_both!(
     a_failed_commit_stores_nothing,
     a_deleted_runs_id_is_not_used_again,
     a_newer_format_is_refused,
+    users_tokens_and_secrets_are_loaded_as_committed,
+    the_audit_trail_is_filtered_and_shares_its_changes_fate,
+    only_the_latest_refusals_of_each_user_are_kept,
 );
 
 fn manifest() -> Manifest {
@@ -41,6 +46,7 @@ fn history(id: u64, path: &str, state: State) -> RunHistory {
     .unwrap();
     let plan: Plan = from_value(json!({
         "workflow": manifest().to_workflow(), "params": {"p": "1"}, "uploads": {}, "caller": {}, "ceiling": size,
+        "identity": {"tenant": "a", "account": {"name": "etl", "uid": 900, "gid": 900, "groups": [900]}},
     }))
     .unwrap();
     let attempt = |serial: u32| -> Attempt {
@@ -74,8 +80,13 @@ fn live_state_is_loaded_as_it_was_committed(database: &Database) {
     let mut store = Store::open(&database.location).unwrap();
     let [mut live, done] = [history(1, "a/x", State::Running), history(2, "a/x", State::Succeeded)];
     let [kept, dropped] = ["kept", "dropped"].map(|name| Queue::named(name.parse().unwrap()));
-    let definition =
-        Definition { manifest: manifest(), uploads: Default::default(), version: 3, applied_at: Time(5) };
+    let definition = Definition {
+        manifest: manifest(),
+        uploads: Default::default(),
+        version: 3,
+        applied_at: Time(5),
+        applied_by: neap_spec::Name::owner(),
+    };
     let mut changes = creating(&[live.clone(), done.clone()]);
     changes.queues.extend([&kept, &dropped].map(|queue| (queue.name.clone(), Some(queue.clone()))));
     changes.definitions.insert(manifest().path().unwrap(), Some(Arc::new(definition.clone())));
@@ -88,8 +99,13 @@ fn live_state_is_loaded_as_it_was_committed(database: &Database) {
     store.commit(&changes).unwrap();
 
     let mut store = Store::open(&database.location).unwrap();
-    let expected =
-        Snapshot { queues: vec![kept], definitions: vec![definition], runs: vec![live], last_run: 2 };
+    let expected = Snapshot {
+        queues: vec![kept],
+        definitions: vec![definition],
+        runs: vec![live],
+        last_run: 2,
+        ..Snapshot::default()
+    };
     assert_eq!(store.load().unwrap(), expected);
     assert_eq!(store.history(RunId(2)).unwrap(), Some(done));
     assert_eq!(store.run_with_key("key of r2").unwrap(), Some(RunId(2)));

@@ -1,0 +1,147 @@
+//! What a user's submission or `apply` must pass first: its queue is chosen, and the roles are checked.
+
+use neap_model::Identity;
+use neap_spec::{Access, Caller, Manifest, Name, Principal, Queue, QueuePath, QueueRule, Role, Uploads};
+
+use crate::catalog::QueueDraft;
+use crate::{Accounts, Core, Refusal, Rights, Submission, Target};
+
+impl Core {
+    /// Refuses a submission that the user may not make, and settles its queue and its identity.
+    pub fn authorize_run(
+        &self,
+        rights: &Rights,
+        submission: &mut Submission,
+        rules: &[QueueRule],
+        accounts: &dyn Accounts,
+    ) -> Result<(), Refusal> {
+        if !rights.is_owner() && submission.caller != Caller::default() {
+            return Err(rights.refuse("cannot send `caller`, which is for the owner alone".into(), None));
+        }
+        self.authorize_queues(rights, &submission.queues)?;
+        submission.user = rights.user.name.clone();
+        let (definition, mut personal) = (&mut None, None);
+        let (manifest, author) = match &mut submission.target {
+            Target::Given(manifest, _) => {
+                if submission.queue.is_none() {
+                    personal = self.place(rights, manifest, rules);
+                }
+                (&**manifest, &rights.user.name)
+            }
+            Target::Applied(name) => {
+                let definition = definition.insert(self.catalog.find_for(rights, name)?);
+                *name = definition.manifest.full_name();
+                (&definition.manifest, &definition.applied_by)
+            }
+        };
+        let Some(written) = manifest.path().map(|path| path.queue) else { return Ok(()) };
+        let queue = submission.queue.as_ref().unwrap_or(&written);
+        match personal {
+            Some(personal) => submission.queues.insert(0, personal),
+            None => self.require_queue(rights, queue, &submission.queues)?,
+        }
+
+        let draft = QueueDraft::new(&self.catalog, &submission.queues);
+        let tenant = draft.tenant(queue);
+        let is_owners = *author == Name::owner();
+        if !is_owners && *author != rights.user.name && tenant != draft.tenant(&written) {
+            let lack = format!("cannot run what `{author}` applied with the secrets of another tenant");
+            return Err(rights.refuse(lack, Some(queue)));
+        }
+        self.require_secrets(manifest, &tenant)?;
+        let has_servers_rights = is_owners && rights.is_owner();
+        let account = (!has_servers_rights).then(|| draft.account(queue, accounts)).transpose()?;
+        if account.is_some() {
+            // The owner's shell is not for another's code to read.
+            submission.caller = Caller::default();
+        }
+        submission.identity = Identity { tenant, account };
+        Ok(())
+    }
+
+    /// Refuses documents that the user may not apply, and settles the queues of those that name none.
+    pub fn authorize_apply(
+        &self,
+        rights: &Rights,
+        documents: &mut Vec<(Manifest, Uploads)>,
+        rules: &[QueueRule],
+    ) -> Result<(), Refusal> {
+        let queues: Vec<_> =
+            documents.iter().filter_map(|(manifest, _)| manifest.as_queue()).cloned().collect();
+        self.authorize_queues(rights, &queues)?;
+        let (mut personal, mut checked) = (None, std::collections::BTreeSet::new());
+        for (number, (manifest, _)) in documents.iter_mut().enumerate() {
+            let made = self.place(rights, manifest, rules);
+            match manifest.path() {
+                Some(_) if made.is_some() => personal = made,
+                Some(path) if checked.insert(path.queue.clone()) => {
+                    self.require_queue(rights, &path.queue, &queues).map_err(|refusal| match refusal {
+                        Refusal::Invalid(problems) => Refusal::Invalid(
+                            problems.into_iter().map(|one| one.in_document(number)).collect(),
+                        ),
+                        other => other,
+                    })?
+                }
+                Some(_) => {}
+                None if manifest.as_queue().is_some() => {}
+                None => rights.require_server_admin(&format!("apply a {}", manifest.kind()), None)?,
+            }
+        }
+        let personal = personal.filter(|personal| queues.iter().all(|queue| queue.name != personal.name));
+        documents.extend(personal.map(|queue| (Manifest::Queue(queue), Uploads::new())));
+        Ok(())
+    }
+
+    /// By the roles as they stand, never by those that the queues themselves would give.
+    fn authorize_queues(&self, rights: &Rights, queues: &[Queue]) -> Result<(), Refusal> {
+        queues.iter().try_for_each(|queue| {
+            rights.require_queue_change(self.catalog.queues.get(&queue.name), Some(queue))
+        })
+    }
+
+    /// A missing queue is refused here, since admission's hint would name those of others.
+    fn require_queue(&self, rights: &Rights, path: &QueuePath, sent: &[Queue]) -> Result<(), Refusal> {
+        rights.require(Role::Submitter, path)?;
+        let exists =
+            || self.catalog.queues.contains_key(path) || sent.iter().any(|queue| queue.name.is_within(path));
+        if rights.user.is_admin || exists() {
+            return Ok(());
+        }
+        let seen = self.catalog.seen_by(rights);
+        QueueDraft::new(&seen, sent)
+            .lineage(path)
+            .map(drop)
+            .map_err(|problem| Refusal::Invalid(vec![problem]))
+    }
+
+    /// Gives a queue to a manifest that names none, or `default`. Returns a personal one that has to be made.
+    fn place(&self, rights: &Rights, manifest: &mut Manifest, rules: &[QueueRule]) -> Option<Queue> {
+        let queue = match manifest {
+            Manifest::Job(job) => &mut job.queue,
+            Manifest::Workflow(workflow) => &mut workflow.queue,
+            _ => return None,
+        };
+        if *queue != QueuePath::default() {
+            return None;
+        }
+        let personal;
+        (*queue, personal) = self.usual_queue(rights, rules);
+        personal
+    }
+
+    /// Where the user's work goes if it names no queue, and that queue itself if it has yet to be made.
+    pub fn usual_queue(&self, rights: &Rights, rules: &[QueueRule]) -> (QueuePath, Option<Queue>) {
+        let Some(rule) = rules.iter().find(|rule| rights.follows(rule)) else {
+            let has_default = rights.may(Role::Submitter, &QueuePath::default());
+            let only = (!has_default).then(|| rights.tops(Role::Submitter)).filter(|tops| tops.len() == 1);
+            return (only.and_then(|mut tops| tops.pop()).unwrap_or_default(), None);
+        };
+        let personal = rule.is_personal.then(|| format!("{}/{}", rule.queue, rights.user.name).parse().ok());
+        let Some(path): Option<QueuePath> = personal.flatten() else { return (rule.queue.clone(), None) };
+        let access =
+            Access { submitters: vec![Principal::User(rights.user.name.clone())], ..Access::default() };
+        let is_new =
+            self.catalog.queues.contains_key(&rule.queue) && !self.catalog.queues.contains_key(&path);
+        (path.clone(), is_new.then(|| Queue { access, ..Queue::named(path) }))
+    }
+}
