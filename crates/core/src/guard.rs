@@ -1,10 +1,20 @@
 //! What a user's submission or `apply` must pass first: its queue is chosen, and the roles are checked.
 
 use neap_model::Identity;
-use neap_spec::{Access, Caller, Manifest, Name, Principal, Queue, QueuePath, QueueRule, Role, Uploads};
+use neap_spec::{
+    Access, Caller, Invalid, Manifest, Name, Principal, Queue, QueuePath, QueueRule, Role, Uploads, limits,
+};
 
 use crate::catalog::QueueDraft;
 use crate::{Accounts, Core, Refusal, Rights, Submission, Target};
+
+fn require_few(rights: &Rights, manifests: usize) -> Result<(), Refusal> {
+    if manifests <= limits::MANIFESTS_AT_ONCE || rights.user.is_admin {
+        return Ok(());
+    }
+    let invalid = Invalid::new(format!("{} manifests may be sent at once", limits::MANIFESTS_AT_ONCE));
+    Err(Refusal::Invalid(vec![invalid.hint("apply them in parts").at::<&str>([])]))
+}
 
 impl Core {
     /// Refuses a submission that the user may not make, and settles its queue and its identity.
@@ -18,6 +28,7 @@ impl Core {
         if !rights.is_owner() && submission.caller != Caller::default() {
             return Err(rights.refuse("cannot send `caller`, which is for the owner alone".into(), None));
         }
+        require_few(rights, submission.queues.len())?;
         self.authorize_queues(rights, &submission.queues)?;
         submission.user = rights.user.name.clone();
         let (definition, mut personal) = (&mut None, None);
@@ -66,6 +77,7 @@ impl Core {
         documents: &mut Vec<(Manifest, Uploads)>,
         rules: &[QueueRule],
     ) -> Result<(), Refusal> {
+        require_few(rights, documents.len())?;
         let queues: Vec<_> =
             documents.iter().filter_map(|(manifest, _)| manifest.as_queue()).cloned().collect();
         self.authorize_queues(rights, &queues)?;

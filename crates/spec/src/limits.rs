@@ -21,5 +21,8 @@ pub const UPLOAD_BYTES: u64 = 16 << 30;
 pub const SECRET_BYTES: usize = 64 << 10;
 /// Each is looked for in all of the task's output.
 pub const SECRETS_IN_TASK: usize = 64;
+pub const SECRET_BYTES_IN_TASK: usize = 256 << 10;
+/// In one request, unless it is a server admin's: the loop serves nobody else while it judges them.
+pub const MANIFESTS_AT_ONCE: usize = 1000;
 /// More problems than this in one reply help nobody, and each costs a search for a near spelling.
 pub const PROBLEMS: usize = 100;

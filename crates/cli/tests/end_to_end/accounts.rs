@@ -176,6 +176,12 @@ fn one_tenants_excess_is_refused_or_cut_while_another_goes_on() {
             (workflow(steps(100_001)), "a workflow may have 100000"),
             (workflow(steps(20_000)), "cycle"),
             (workflow(format!(r#""a": {}"#, "[".repeat(1_000_000))), "recursion limit"),
+            (workflow(format!(r#""a": [{}0]"#, "0,".repeat(3_000_000))), "may have 2000000 values"),
+            (
+                json!({"name": "a", "queues": vec![json!({"kind": "Queue", "name": "loud/a"}); 1001]})
+                    .to_string(),
+                "at once",
+            ),
             (" ".repeat(65 << 20), "length limit"),
         ] {
             loud.write("body", &body);

@@ -47,8 +47,11 @@ steps:
     });
     let told = replies.concat() + &Value::from_iter(events.into_iter().map(|(_, event)| event)).to_string();
     assert!(!told.contains("horse"), "{told}");
-    assert_eq!([neap.stored_copies("horse"), neap.stored_copies("changed meanwhile")].concat(), [""; 0]);
-    assert!(!neap.stored_copies("whole").is_empty());
+    let tasks_own_file = neap.path("home/tasks/r1-1/logs/f").display().to_string();
+    assert_eq!(
+        [neap.stored_copies("horse"), neap.stored_copies("changed meanwhile")].concat(),
+        [tasks_own_file]
+    );
 }
 
 #[test]

@@ -48,6 +48,15 @@ impl Guest<'_> {
     }
 }
 
+/// At paths that a task chose, which may be slow, and so not on the loop's thread.
+async fn look<T: Send + 'static>(
+    guest: Option<Guest<'_>>,
+    look: impl FnOnce() -> T + Send + 'static,
+) -> Result<T> {
+    let account = guest.map(|guest| guest.account.clone());
+    tokio::task::spawn_blocking(move || act_as(account.as_ref(), || Ok(look()))).await?
+}
+
 /// The release in a Spark home.
 fn release(home: &Path) -> Option<SparkVersion> {
     fs::read_dir(home.join("jars")).ok()?.flatten().find_map(|jar| {
@@ -79,9 +88,9 @@ impl Installations {
         let account = guest.map(|guest| guest.account);
         guest.inspect(|guest| guest.lend_tools(environment));
         let java = environment.get("JAVA_HOME").map_or("java".into(), |home| format!("{home}/bin/java"));
-        let has_java =
-            || anyhow::Ok(find_program(&java, environment, task).is_some_and(|java| java.exists()));
-        if !act_as(account, has_java)? {
+        let (name, variables, directory) = (java.clone(), environment.clone(), task.to_owned());
+        let has_java = move || find_program(&name, &variables, &directory).is_some_and(|java| java.exists());
+        if !look(guest, has_java).await? {
             bail!(
                 "Spark needs Java 17 or later, and `{java}` is not there; on Debian or Ubuntu, run `sudo apt-get install openjdk-17-jre-headless`"
             );
@@ -121,7 +130,9 @@ impl Installations {
         show: impl Fn(Progress),
     ) -> Result<PathBuf> {
         if let Some(home) = environment.get("SPARK_HOME").filter(|home| !home.is_empty()).map(PathBuf::from) {
-            let found = act_as(guest.map(|guest| guest.account), || anyhow::Ok(release(&home)))?
+            let folder = home.clone();
+            let found = look(guest, move || release(&folder))
+                .await?
                 .with_context(|| format!("SPARK_HOME is {}, which holds no Spark", home.display()))?;
             if wanted.is_none_or(|wanted| wanted.admits(&found)) {
                 return Ok(home);

@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use neap_logs::{Log, Position, Writer};
 use neap_model::{AttemptId, Ending, Launch, Program, Report};
-use neap_spec::{Cause, State};
+use neap_spec::{Cause, State, limits};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::task::spawn_blocking;
 
@@ -85,6 +85,12 @@ impl Stager {
             secrets.push(value);
         }
         if !secrets.is_empty() {
+            let most = limits::SECRET_BYTES_IN_TASK;
+            ensure!(
+                secrets.iter().map(String::len).sum::<usize>() <= most,
+                "its secrets are more than {} KiB together",
+                most >> 10
+            );
             _ = self.given.lock().map(|mut given| given.insert(launch.attempt, secrets.clone()));
         }
         let account = launch.plan.identity.account.clone();

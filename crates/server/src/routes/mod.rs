@@ -25,6 +25,7 @@ use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
+pub(crate) use self::extract::LargeBodies;
 pub(crate) use self::gate::Who;
 use crate::App;
 use crate::failure::Failure;
