@@ -62,7 +62,12 @@ impl Core {
         self.require_secrets(manifest, &tenant)?;
         let has_servers_rights = is_owners && rights.is_owner();
         let account = (!has_servers_rights).then(|| draft.account(queue, accounts)).transpose()?;
-        if account.is_some() {
+        if let Some(account) = &account {
+            if !account.has_name() && manifest.tasks().iter().any(|(_, task)| task.spark.is_some()) {
+                return Err(Refusal::Conflict(format!(
+                    "Spark needs an account with a name, and the `run_as` of `{queue}` gives only ids"
+                )));
+            }
             // The owner's shell is not for another's code to read.
             submission.caller = Caller::default();
         }
@@ -113,6 +118,10 @@ impl Core {
 
     /// A missing queue is refused here, since admission's hint would name those of others.
     fn require_queue(&self, rights: &Rights, path: &QueuePath, sent: &[Queue]) -> Result<(), Refusal> {
+        if *path == QueuePath::default() && !rights.may(Role::Submitter, path) {
+            let lack = "needs the role submitter on `default`; name another queue, such as one that `neap whoami` shows";
+            return Err(rights.refuse(lack.into(), Some(path)));
+        }
         rights.require(Role::Submitter, path)?;
         let exists =
             || self.catalog.queues.contains_key(path) || sent.iter().any(|queue| queue.name.is_within(path));

@@ -71,6 +71,13 @@ pub struct Account {
     pub home: Option<String>,
 }
 
+impl Account {
+    /// One that was given as `UID:GID` goes by its id.
+    pub fn has_name(&self) -> bool {
+        self.name != self.uid.to_string()
+    }
+}
+
 /// What a run's tasks act as.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Identity {

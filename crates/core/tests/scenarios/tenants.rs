@@ -17,11 +17,10 @@ impl Accounts for Machine {
     }
 
     fn find(&self, account: &RunAs) -> Option<Account> {
-        let (uid, gid) = match account {
-            RunAs::Named(name) => (name.len() as u32, 100),
-            RunAs::Ids { uid, gid } => (*uid, *gid),
+        let (name, uid, gid) = match account {
+            RunAs::Named(name) => (name.clone(), name.len() as u32, 100),
+            RunAs::Ids { uid, gid } => (uid.to_string(), *uid, *gid),
         };
-        let name = account.to_string();
         (name != "ghost").then(|| Account { name, uid, gid, groups: vec![gid], home: None })
     }
 }
@@ -110,10 +109,12 @@ fn a_users_tasks_need_an_account_that_is_their_tenants_alone() {
         "name: a/wheel, run_as: '7000:0'",
         "name: a/missing, run_as: ghost",
         "name: a/shared, run_as: shared",
+        "name: a/ids, run_as: '7001:7'",
         "name: b, run_as: '6:6'",
     ]);
     let account = |queue: &str, is_root| {
-        let mut submission = submission(&format!("{{kind: Job, name: j, run: x, queue: {queue}}}"), &[]);
+        let mut submission =
+            submission(&format!("{{kind: Job, name: j, spark: {{main: a.py}}, queue: {queue}}}"), &[]);
         match rig.core.authorize_run(&rights, &mut submission, &[], &Machine { is_root }) {
             Ok(()) => format!("runs as {}", submission.identity.account.unwrap().name),
             Err(refusal) => refusal.to_string(),
@@ -127,6 +128,7 @@ fn a_users_tasks_need_an_account_that_is_their_tenants_alone() {
         ("a/wheel", true, "root's group"),
         ("a/missing", true, "no such account"),
         ("a/shared", true, "another tenant also"),
+        ("a/ids", true, "Spark needs an account with a name"),
         ("b", true, "needs the role submitter"),
     ] {
         assert!(account(queue, is_root).contains(outcome), "{queue}: {}", account(queue, is_root));
