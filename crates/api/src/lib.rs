@@ -4,9 +4,10 @@ mod client;
 mod events;
 mod objects;
 mod requests;
+mod tenancy;
 mod transcript;
 
-pub use client::{Client, Error, Events};
+pub use client::{Client, Error, Events, crypto};
 pub use events::{Event, Output};
 pub use objects::{
     Action, Applied, Attempt, Definition, Failure, Holder, Info, Node, Pool, Preview, PreviewStep, Queue,
@@ -15,4 +16,6 @@ pub use objects::{
 pub use requests::{
     ApplyRequest, CordonRequest, Detail, Document, RunQuery, StopRequest, Submission, WatchQuery,
 };
+pub use reqwest::Url;
+pub use tenancy::{AuditEntry, AuditQuery, Me, Secret, Token, TokenRequest, User};
 pub use transcript::{Layout, Piece, Transcript};

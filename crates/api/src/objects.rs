@@ -161,6 +161,7 @@ pub struct Definition {
     pub queue: QueuePath,
     pub version: u32,
     pub applied_at: Time,
+    pub applied_by: Name,
     pub manifest: Manifest,
 }
 

@@ -5,6 +5,7 @@ mod commands;
 mod connection;
 mod exit;
 mod follow;
+mod login;
 mod manifests;
 mod progress;
 mod terminal;
@@ -38,7 +39,7 @@ fn dispatch(Arguments { command, output }: Arguments) -> Result<Status> {
         Command::Drain { node } => block_on(commands::nodes::cordon(&node, true, true, output)),
         Command::Uncordon { node } => block_on(commands::nodes::cordon(&node, false, false, output)),
         Command::Info => block_on(commands::server::info(output)),
-        Command::Token => block_on(commands::server::token(output)),
+        Command::Tenancy(command) => block_on(commands::tenancy::dispatch(command, output)),
         Command::Server(server) => match server.command {
             Some(ServerCommand::Stop { all }) => block_on(commands::server::stop(all, output)),
             None => commands::server::serve(server),

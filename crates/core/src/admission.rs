@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use indexmap::IndexMap;
-use neap_model::{Plan, Run};
+use neap_model::{Identity, Plan, Run};
 use neap_spec::{
     Caller, Invalid, Manifest, Name, Overrides, Problem, Queue, QueuePath, Resources, RunId, State, TaskSize,
     Time, Uploads, limits,
@@ -24,6 +24,8 @@ pub enum Target {
 pub struct Submission {
     pub target: Target,
     pub user: Name,
+    /// Settled by `authorize_run`.
+    pub identity: Identity,
     /// Applied along with it.
     pub queues: Vec<Queue>,
     pub queue: Option<QueuePath>,
@@ -34,10 +36,10 @@ pub struct Submission {
 }
 
 impl Submission {
-    /// With nothing overridden.
+    /// With nothing overridden, and the server's own rights.
     pub fn of(target: Target, user: Name) -> Self {
-        let (queues, params, overrides, caller) = Default::default();
-        Self { target, user, queues, queue: None, params, overrides, caller, key: None }
+        let (queues, params, overrides, caller, identity) = Default::default();
+        Self { target, user, queues, queue: None, params, overrides, caller, identity, key: None }
     }
 }
 
@@ -128,8 +130,8 @@ impl Core {
             stop: None,
             key: submission.key.clone(),
         };
-        let plan =
-            Plan { workflow, params, uploads, caller: submission.caller.clone(), ceiling, default_task };
+        let (caller, identity) = (submission.caller.clone(), submission.identity.clone());
+        let plan = Plan { workflow, params, uploads, caller, identity, ceiling, default_task };
         match launch::oversized_step(&run, &plan) {
             Some((step, invalid)) => Err(refuse(invalid.at(manifest.step_field(step)))),
             None => Ok((run, plan)),

@@ -50,6 +50,11 @@ impl<'a> QueueDraft<'a> {
         self.changed.get(path).or_else(|| self.stored.get(path))
     }
 
+    pub fn all(&self) -> impl Iterator<Item = &Queue> {
+        let kept = self.stored.values().filter(|queue| !self.changed.contains_key(&queue.name));
+        kept.chain(self.changed.values())
+    }
+
     /// The queue and each above it.
     pub fn lineage(&self, path: &QueuePath) -> Result<Vec<&Queue>, Problem> {
         path.lineage().map(|path| self.get(&path)).collect::<Option<_>>().ok_or_else(|| {
@@ -107,6 +112,7 @@ impl Core {
     pub fn apply(
         &mut self,
         mut documents: Vec<(Manifest, Uploads)>,
+        user: &Name,
         dry_run: bool,
         now: Time,
     ) -> Result<Vec<Applied>, Refusal> {
@@ -141,7 +147,13 @@ impl Core {
             };
             if !dry_run && (change.files_differ || change.before.as_ref() != Some(&manifest)) {
                 let version = stored.map_or(1, |stored| stored.version + 1);
-                let definition = Arc::new(Definition { manifest, uploads, version, applied_at: now });
+                let definition = Arc::new(Definition {
+                    manifest,
+                    uploads,
+                    version,
+                    applied_at: now,
+                    applied_by: user.clone(),
+                });
                 self.outside.effects.changes.definitions.insert(path.clone(), Some(definition.clone()));
                 self.catalog.definitions.insert(path, definition);
             }
@@ -200,7 +212,7 @@ impl Core {
         unknown.take(limits::PROBLEMS).chain(past).collect()
     }
 
-    pub(crate) fn queue_change(&self, queue: &Queue) -> Applied {
+    pub fn queue_change(&self, queue: &Queue) -> Applied {
         let before = self.catalog.queues.get(&queue.name).cloned().map(Manifest::Queue);
         Applied { before, after: Manifest::Queue(queue.clone()), files_differ: false }
     }
@@ -208,6 +220,7 @@ impl Core {
     pub(crate) fn store_queues(&mut self, queues: BTreeMap<QueuePath, Queue>) {
         for (path, queue) in queues {
             if self.catalog.queues.insert(path.clone(), queue.clone()).as_ref() != Some(&queue) {
+                self.note_access(&queue);
                 self.outside.effects.changes.queues.insert(path, Some(queue.clone()));
                 self.outside.scheduler.set_queue(queue);
                 self.review_catalog_soon();
@@ -235,6 +248,7 @@ impl Core {
             return Err(Refusal::Conflict(format!("the queue `{path}` cannot be deleted: {obstacle}")));
         }
         self.catalog.queues.remove(path);
+        self.forget_access(path);
         self.outside.scheduler.remove_queue(path);
         self.outside.effects.changes.queues.insert(path.clone(), None);
         Ok(())

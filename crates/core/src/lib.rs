@@ -11,14 +11,19 @@ mod cluster;
 mod durations;
 mod gang;
 mod gate;
+mod guard;
+mod identity;
 mod launch;
 mod lifecycle;
+mod policy;
 mod restore;
+mod rights;
 mod run;
 mod sizes;
 mod why;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use neap_model::{AttemptId, Changes, Order};
 use neap_sched::Scheduler;
@@ -26,7 +31,10 @@ use neap_spec::{Problem, QueuePath, RunId, Time};
 
 pub use admission::{Submission, Target};
 pub use catalog::{Applied, Catalog};
+pub use identity::Accounts;
 pub use neap_sched::{Blocked, Explanation, Holder, NodeStatus, QueueStatus};
+pub use policy::{Credential, Policy};
+pub use rights::Rights;
 pub use sizes::{Room, size_problems, task_size};
 pub use why::{StepWait, Waiting};
 
@@ -40,6 +48,11 @@ pub enum Refusal {
     NotFound(String),
     #[error("{0}")]
     Conflict(String),
+    #[error("{0}")]
+    Unauthenticated(String),
+    /// The admins of `queue` hear of it in the audit trail.
+    #[error("{message}")]
+    Forbidden { message: String, queue: Option<QueuePath> },
 }
 
 #[derive(Debug, Default)]
@@ -52,6 +65,7 @@ pub struct Core {
     catalog: Catalog,
     cluster: cluster::Cluster,
     gate: gate::Gate,
+    policy: Arc<Policy>,
     runs: BTreeMap<RunId, LiveRun>,
     last_run: u64,
     outside: Outside,

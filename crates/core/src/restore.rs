@@ -9,7 +9,7 @@ use neap_spec::{Cause, Queue, State};
 
 use crate::gang::Round;
 use crate::run::LiveRun;
-use crate::{Catalog, Core, Outside};
+use crate::{Catalog, Core, Outside, Policy};
 
 impl Core {
     /// Its first order is `Adopt`. It starts nothing until a runner has reported a node.
@@ -26,7 +26,8 @@ impl Core {
             catalog.definitions.extend(definition.manifest.path().map(|path| (path, Arc::new(definition))));
         }
         let (cluster, gate, runs) = Default::default();
-        let mut core = Self { catalog, cluster, gate, runs, last_run: snapshot.last_run, outside };
+        let policy = Policy::restore(snapshot.tenancy, &catalog);
+        let mut core = Self { catalog, policy, cluster, gate, runs, last_run: snapshot.last_run, outside };
         core.review_catalog_soon();
 
         // Those that have started come first, since they count against `max_running_runs` whatever it is now.

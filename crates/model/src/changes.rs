@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use neap_spec::{FullPath, Name, Period, Pool, Queue, QueuePath, RunId, State};
 
-use crate::{Attempt, AttemptId, Definition, Plan, Run};
+use crate::{Attempt, AttemptId, Definition, Plan, Run, Tenancy, TenancyChanges};
 
 /// The latest form of each record that changed; `None` deletes it.
 #[derive(Debug, Default)]
@@ -23,6 +23,7 @@ pub struct Changes {
     pub steps: BTreeMap<(RunId, usize), (Name, State)>,
     pub attempts: BTreeMap<AttemptId, Attempt>,
     pub deleted_runs: BTreeSet<RunId>,
+    pub tenancy: TenancyChanges,
 }
 
 impl Changes {
@@ -38,9 +39,11 @@ impl Changes {
             steps,
             attempts,
             deleted_runs,
+            tenancy,
         } = self;
         let catalog = queues.len() + definitions.len() + pools.len() + cordons.len() + durations.len();
         catalog + plans.len() + runs.len() + steps.len() + attempts.len() + deleted_runs.len() == 0
+            && *tenancy == TenancyChanges::default()
     }
 
     /// All there is of a run that these changes create.
@@ -80,4 +83,5 @@ pub struct Snapshot {
     pub runs: Vec<RunHistory>,
     /// The highest run id ever given out, or 0.
     pub last_run: u64,
+    pub tenancy: Tenancy,
 }

@@ -8,7 +8,7 @@
 
 use std::sync::Arc;
 
-use neap_spec::{Memory, Name, Period, Progress, RelativePath, Spark, Upload};
+use neap_spec::{FullPath, Memory, Name, Period, Progress, RelativePath, Spark, Upload};
 use serde::{Deserialize, Serialize};
 
 use crate::{AttemptId, Devices, Ending, Plan, Start};
@@ -66,6 +66,8 @@ pub struct Launch {
     pub program: Program,
     /// A later one wins.
     pub env: Vec<(String, String)>,
+    /// More variables, each with the secret that the runner is to fill it with.
+    pub secrets: Vec<(String, FullPath)>,
     pub memory_limit: Option<Memory>,
     pub grace: Period,
     pub files: Vec<Upload>,
@@ -93,4 +95,6 @@ pub struct Input {
     pub from: AttemptId,
     pub step: Name,
     pub path: RelativePath,
+    /// It lies inside an output of a step before its own, and takes the place of what that has there.
+    pub replaces: bool,
 }

@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Bits(SmallVec<[u64; 8]>);
+pub(crate) struct Bits(SmallVec<[u64; 12]>);
 
 impl Bits {
     pub fn from_words(words: impl Iterator<Item = u64>) -> Self {

@@ -5,13 +5,14 @@ use smallvec::SmallVec;
 
 use crate::Scheduler;
 use crate::bits::Bits;
-use crate::lines::{Ask, Key};
+use crate::lines::{Ask, FIRST, Key};
 use crate::tree::{Branch, Kind, ROOT};
 use crate::vector::Vector;
 
 /// How many requests a search may pass over, in all and in one class of one line.
 const PATIENCE: u32 = 48;
 const DEPTH: usize = 8;
+const FEW: usize = 4;
 
 struct Search<F> {
     accepts: F,
@@ -77,12 +78,23 @@ impl Scheduler {
         };
         match &branch.kind {
             Kind::Lane(_, line) => {
-                let heads = line.heads.iter().filter(|(_, class)| classes.contains(*class as usize));
-                let mut keys = heads.flat_map(|(head, class)| {
-                    [*head]
-                        .into_iter()
-                        .chain([()].into_iter().flat_map(|()| line.of_class(*class).take(DEPTH).skip(1)))
+                // Looking up a few classes is quicker than passing over the heads of all the others.
+                let mut few: SmallVec<[_; FEW + 1]> =
+                    classes.iter().take(FEW + 1).map(|class| (FIRST, class as u32)).collect();
+                let many = (few.len() > FEW).then(|| {
+                    few.clear();
+                    line.heads.iter().copied().filter(|(_, class)| classes.contains(*class as usize))
                 });
+                few.iter_mut()
+                    .for_each(|(head, class)| *head = line.of_class(*class).next().unwrap_or(FIRST));
+                few.sort_unstable();
+                let rest = |class: u32| {
+                    std::iter::once_with(move || line.of_class(class).take(DEPTH).skip(1)).flatten()
+                };
+                let mut keys = few
+                    .into_iter()
+                    .chain(many.into_iter().flatten())
+                    .flat_map(|(head, class)| [head].into_iter().chain(rest(class)));
                 keys.find(|(_, ask)| {
                     let is_accepted = (search.accepts)(&self.asks[ask.ask as usize]);
                     search.patience = search.patience.saturating_sub(u32::from(!is_accepted));

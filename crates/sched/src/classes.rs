@@ -5,6 +5,7 @@
 
 use rustc_hash::FxHashMap;
 use slab::Slab;
+use smallvec::SmallVec;
 
 use crate::bits::Bits;
 use crate::nodes::{Cluster, Rule};
@@ -12,6 +13,8 @@ use crate::vector::Vector;
 
 /// Unused classes are kept up to about this many, since making one takes a pass over the nodes.
 const SPARE: usize = 32;
+/// The size in an empty slot, which no room holds.
+const NEVER: u64 = u64::MAX >> 1;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) enum Kind {
@@ -106,8 +109,8 @@ impl Classes {
         });
         self.gangs.extend(matches!(kind, Kind::Gang(_)).then_some(id));
         self.by_kind.insert(kind, id);
-        self.sizes.resize(self.sizes.len().max(id + 1), [u64::MAX; 2]);
-        self.sizes[id] = [size.0[0], size.0[1]];
+        self.sizes.resize(self.sizes.len().max(id + 1), [NEVER; 2]);
+        self.sizes[id] = [size.0[0].min(NEVER), size.0[1].min(NEVER)];
         self.with_named.set(id, size.0[2..].iter().any(|amount| *amount > 0));
         self.largest = self.largest.max(size);
         self.index(id, cluster);
@@ -130,7 +133,7 @@ impl Classes {
         for id in swept.iter() {
             let kind = self.all.remove(id).kind;
             self.by_kind.remove(&kind);
-            self.sizes[id] = [u64::MAX; 2];
+            self.sizes[id] = [NEVER; 2];
             match kind {
                 Kind::Gang(parts) => parts.into_iter().for_each(|(part, _)| self.release(part)),
                 Kind::Single { rule, .. } => {
@@ -188,8 +191,12 @@ impl Classes {
 
     /// The classes whose size is within `room`.
     pub fn within(&self, room: &Vector) -> Bits {
-        let fits = |size: &[u64; 2]| u64::from((size[0] <= room.0[0]) & (size[1] <= room.0[1]));
-        let word = |sizes: &[[u64; 2]]| sizes.iter().rev().fold(0, |word, size| word << 1 | fits(size));
+        // Amounts are far below 2^63, so the sign of a difference compares them.
+        let is_over =
+            |size: &[u64; 2]| (room.0[0].wrapping_sub(size[0]) | room.0[1].wrapping_sub(size[1])) >> 63;
+        let word = |sizes: &[[u64; 2]]| {
+            sizes.iter().enumerate().fold(0, |word, (bit, size)| word | (is_over(size) ^ 1) << bit)
+        };
         let mut within = Bits::from_words(self.sizes.chunks(64).map(word));
         if room.0[2..].iter().all(|amount| *amount == 0) {
             return within.without(&self.with_named);
@@ -227,7 +234,7 @@ impl Classes {
     }
 
     /// Gives the gangs that might fit now another try. Returns whether any class has gained room.
-    pub fn take_gains(&mut self) -> bool {
+    pub fn take_gains(&mut self, cluster: &Cluster) -> bool {
         let gained = std::mem::take(&mut self.gained);
         if gained.is_empty() {
             return false;
@@ -235,12 +242,41 @@ impl Classes {
         for &gang in &self.gangs {
             if let Kind::Gang(parts) = &self.all[gang].kind
                 && parts.iter().any(|(part, _)| gained.contains(*part))
-                && parts.iter().all(|(part, _)| self.fitting.contains(*part))
+                && !self.fitting.contains(gang)
+                && parts.iter().all(|(part, count)| {
+                    self.fitting.contains(*part) && self.has_room_for(*part, *count, cluster)
+                })
+                && self.has_room_together(gang, parts, cluster)
             {
                 self.fitting.set(gang, self.possible.contains(gang));
             }
         }
         true
+    }
+
+    /// Parts that each have room may have it on the same few nodes.
+    fn has_room_together(&self, gang: usize, parts: &[(usize, u32)], cluster: &Cluster) -> bool {
+        const FEW: u32 = 16;
+        if parts.iter().any(|(part, _)| self.all[*part].node_count > FEW) {
+            return true;
+        }
+        let mut nodes: SmallVec<[_; 32]> =
+            parts.iter().flat_map(|(part, _)| self.all[*part].nodes.iter()).collect();
+        nodes.sort_unstable();
+        nodes.dedup();
+        self.all[gang].size.fits_in(&nodes.into_iter().map(|node| cluster.nodes[node].available()).sum())
+    }
+
+    /// Whether so many of a class fit, if nothing else is placed.
+    fn has_room_for(&self, id: usize, count: u32, cluster: &Cluster) -> bool {
+        let class = &self.all[id];
+        let mut slots = class.nodes.iter().map(|node| cluster.nodes[node].available().holds(&class.size));
+        class.node_count >= count
+            || slots
+                .try_fold(0u64, |sum, slots| {
+                    Some(sum.saturating_add(slots)).filter(|sum| *sum < count.into())
+                })
+                .is_none()
     }
 
     /// The nodes that a single class's rule allows, by preference.

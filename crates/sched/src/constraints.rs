@@ -179,7 +179,7 @@ impl Scheduler {
 
     pub(crate) fn wake_parked(&mut self) {
         let mut woken = std::mem::take(&mut self.groups.woken);
-        if self.classes.take_gains() {
+        if self.classes.take_gains(&self.cluster) {
             woken.extend(std::mem::take(&mut self.groups.awaiting_room));
         }
         for ticket in woken {

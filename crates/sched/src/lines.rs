@@ -47,7 +47,7 @@ pub(crate) struct AskKey {
 pub(crate) type Key = (JobKey, AskKey);
 
 const FIRST_ASK: AskKey = AskKey { is_elastic: false, remaining: Reverse(Period(u64::MAX)), step: 0, ask: 0 };
-const FIRST: Key =
+pub(crate) const FIRST: Key =
     (JobKey { priority: Reverse(i32::MAX), share: 0, is_new: false, run: RunId(0) }, FIRST_ASK);
 
 pub(crate) struct Ask {

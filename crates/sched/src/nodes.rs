@@ -68,7 +68,7 @@ pub enum Rejection {
 /// All that decides which nodes a task may use, but for its size.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Rule {
-    /// Its queue's, in order of preference. With none, any node that is not elastic.
+    /// Its queue's, in order of preference. With none, any node that no pool keeps for its own queues.
     pub pools: Vec<Name>,
     pub nodes: NodeRules,
 }
@@ -141,8 +141,11 @@ impl Cluster {
             taint.map_or(Ok(()), |taint| Err(Rejection::Taint(taint.clone())))
         };
         let by_pool = if rule.pools.is_empty() {
-            let is_elastic = self.pools.values().any(|(pool, _)| pool.elastic && pool.holds(node));
-            if is_elastic { Err(Rejection::OutsidePools) } else { taint(&[]).map(|()| 0) }
+            // Or a task could get round a pool's hours by tolerating its taint.
+            let governs =
+                |pool: &Pool| pool.elastic || node.taints.iter().any(|taint| pool.tolerate.contains(taint));
+            let is_governed = self.pools.values().any(|(pool, _)| governs(pool) && pool.holds(node));
+            if is_governed { Err(Rejection::OutsidePools) } else { taint(&[]).map(|()| 0) }
         } else {
             let pools = (0..).zip(&rule.pools).filter_map(|(rank, name)| Some((rank, self.pools.get(name)?)));
             let verdicts = pools.filter(|(_, (pool, _))| pool.holds(node)).map(|(rank, (pool, is_open))| {

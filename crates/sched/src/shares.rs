@@ -50,7 +50,7 @@ impl Tree {
         let spec = if let Kind::Queue(queue) = &self.branches[id].kind { queue } else { &unstated };
         let max = or(stated(&spec.max, &parents_max, dimensions), Vector::UNLIMITED);
         let guarantee = stated(&spec.guarantee, &parents_guarantee, dimensions);
-        let reserve = or(stated(&spec.reserve, &parents_guarantee, dimensions), Vector::ZERO).min(max);
+        let reserve = stated(&spec.reserve, &parents_guarantee, dimensions);
         let weight = spec.weight.0 as f64 / 1000.0;
         let (own_max, own_guarantee) = (max.min(parents_max), or(guarantee, parents_guarantee));
 
@@ -64,13 +64,14 @@ impl Tree {
                 self.resolve_work(child, own_max, dimensions);
             }
         }
+        let reserve = or(reserve, childrens_reserve).min(max);
         self.branches[id].limits = Limits {
             weight,
             max,
             is_capped: max != Vector::UNLIMITED,
             guarantee: or(guarantee, childrens).max(reserve).min(max),
             entitlement: Vector::ZERO,
-            reserve: reserve.max(childrens_reserve),
+            reserve,
         };
     }
 
@@ -111,10 +112,11 @@ impl Tree {
         let Limits { guarantee, reserve, .. } = self.branches[id].limits;
         let children = self.branches[id].children.clone();
         let guarantees = children.iter().map(|child| self.branches[*child].limits.guarantee).sum();
+        let reserves = children.iter().map(|child| self.branches[*child].limits.reserve).sum();
         for child in children {
             let limits = &mut self.branches[child].limits;
             limits.guarantee = scaled(limits.guarantee, guarantees, guarantee);
-            limits.reserve = limits.reserve.min(limits.guarantee).min(reserve);
+            limits.reserve = scaled(limits.reserve, reserves, reserve).min(limits.guarantee);
             let fraction = limits.guarantee.share_of(&self.total);
             let implied = Vector(self.total.0.map(|amount| (amount as f64 * fraction) as u64));
             limits.entitlement =

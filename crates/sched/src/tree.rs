@@ -85,6 +85,8 @@ pub(crate) struct Branch {
     pub waiting: u64,
     pub leaving: Vector,
     pub promised: Vector,
+    /// The highest `settled_use` since its claim to its guarantee began.
+    pub peak: Vector,
     /// A reservation that waits for room under this branch's `max`, and how much it keeps from others.
     pub gate: Option<usize>,
     pub kept: Vector,
@@ -109,6 +111,8 @@ pub struct QueueStatus {
 
 pub(crate) struct Tree {
     pub branches: Slab<Branch>,
+    /// Each branch's `parent` again, side by side: walking up is the commonest thing done here.
+    parents: Vec<u32>,
     queues: FxHashMap<QueuePath, usize>,
     lanes: FxHashMap<(QueuePath, Name), usize>,
     pub total: Vector,
@@ -126,6 +130,7 @@ impl Default for Tree {
         let (queues, lanes) = Default::default();
         Self {
             branches,
+            parents: vec![0],
             queues,
             lanes,
             total: Vector::ZERO,
@@ -140,6 +145,11 @@ impl Branch {
     /// Room under its `max` that is free of promises.
     pub fn room(&self) -> Vector {
         self.limits.max - self.used - (self.promised - self.leaving)
+    }
+
+    /// What it will hold once those that are leaving have gone and the promises are kept.
+    pub fn settled_use(&self) -> Vector {
+        self.used - self.leaving + self.promised
     }
 
     /// Its own reserve that it does not use.
@@ -157,6 +167,8 @@ impl Tree {
             ..Branch::default()
         });
         self.branches[parent].children.push(id);
+        self.parents.resize(self.parents.len().max(id + 1), 0);
+        self.parents[id] = parent as u32;
         id
     }
 
@@ -186,7 +198,7 @@ impl Tree {
 
     /// The branch, then each above it, up to the root.
     pub fn path(&self, id: usize) -> impl Iterator<Item = usize> + Clone {
-        std::iter::successors(Some(id), |id| self.branches[*id].parent)
+        std::iter::successors(Some(id), |id| (*id != ROOT).then(|| self.parents[*id] as usize))
     }
 
     /// The queue that a branch is or belongs to.
@@ -206,7 +218,7 @@ impl Tree {
 
     /// The branch of own work that a lane is in.
     pub fn work(&self, lane: usize) -> usize {
-        self.branches[lane].parent.unwrap_or(ROOT)
+        self.parents[lane] as usize
     }
 
     pub fn policy(&self, lane: usize) -> &Policy {
@@ -218,7 +230,7 @@ impl Tree {
 
     /// The top-level queue above a branch.
     pub fn tenant(&self, id: usize) -> usize {
-        self.path(id).find(|id| self.branches[*id].parent == Some(ROOT)).unwrap_or(ROOT)
+        self.path(id).find(|id| self.parents[*id] as usize == ROOT).unwrap_or(ROOT)
     }
 
     /// The holds in a branch and beneath it.
@@ -259,7 +271,11 @@ impl Tree {
         let fraction = |at: usize| branch.standing.0[at] as f64 / total[at].max(1) as f64;
         branch.share = fraction(0).max(fraction(1));
         if branch.limits.entitlement != Vector::ZERO {
-            branch.fulfilment = branch.standing.share_of(&branch.limits.entitlement);
+            branch.peak = branch.peak.max(branch.settled_use());
+            // As in `share`, a named resource that it merely happens to hold does not cost it its turn for the rest.
+            let mut judged = branch.limits.guarantee;
+            judged.0[..2].copy_from_slice(&branch.limits.entitlement.0[..2]);
+            branch.fulfilment = branch.standing.share_of(&judged);
         }
         if self.has_reserves {
             let idle = branch.idle_beneath.max(branch.limits.reserve - branch.used);

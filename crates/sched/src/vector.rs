@@ -36,6 +36,16 @@ impl Vector {
         self.0.iter().zip(&room.0).all(|(asked, free)| asked <= free)
     }
 
+    /// How many of `size` there is room for.
+    pub fn holds(&self, size: &Self) -> u64 {
+        self.0
+            .iter()
+            .zip(&size.0)
+            .filter_map(|(room, each)| room.checked_div(*each))
+            .min()
+            .unwrap_or(u64::MAX)
+    }
+
     /// Whether there is a resource of which both have some.
     pub fn meets(&self, other: &Self) -> bool {
         self.0.iter().zip(&other.0).any(|(one, other)| *one > 0 && *other > 0)

@@ -122,6 +122,7 @@ impl<'a> Replay<'a> {
             .chain(queues.into_values().map(Manifest::Queue));
         let applied = self.core.apply(
             manifests.map(|manifest| (manifest, Default::default())).collect(),
+            &Name::owner(),
             false,
             self.now,
         );

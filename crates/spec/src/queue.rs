@@ -8,7 +8,9 @@ use utoipa::ToSchema;
 
 use crate::problem::quoted;
 use crate::read::{Field, Fields, Read};
-use crate::{Cpu, Invalid, Limit, Memory, Name, Period, QueuePath, Share, Time, Weight, written_as_text};
+use crate::{
+    Access, Cpu, Invalid, Limit, Memory, Name, Period, QueuePath, RunAs, Share, Time, Weight, written_as_text,
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
@@ -19,6 +21,14 @@ pub struct Queue {
     /// The most that it and the queues beneath it may hold together.
     pub max: Limit,
     pub weight: Weight,
+    #[serde(default, skip_serializing_if = "Access::is_empty")]
+    pub access: Access,
+    /// Makes it a boundary of secrets and accounts, as a top-level queue always is.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub tenant: bool,
+    /// The account that users' tasks run as, here and beneath, down to the next tenant.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub run_as: Option<RunAs>,
     /// What it may take back from others. They may borrow it while it is idle.
     #[serde(skip_serializing_if = "Limit::is_empty")]
     pub guarantee: Limit,
@@ -176,6 +186,9 @@ impl Queue {
             preemption: fields.or_default("preemption"),
             draining: fields.or_default("draining"),
             expires: fields.optional("expires"),
+            access: fields.or_default("access"),
+            tenant: fields.or_default("tenant"),
+            run_as: fields.optional("run_as"),
         };
         for (name, limit) in [("guarantee", &queue.guarantee), ("reserve", &queue.reserve)] {
             if exceeds(limit.cpu, queue.max.cpu) || exceeds(limit.memory, queue.max.memory) {
@@ -191,7 +204,7 @@ impl Queue {
                 Invalid::new("the default queue cannot expire").hint("name another").at(["expires"])
             });
         }
-        fields.finish(&["tenant", "run_as"]);
+        fields.finish(&[]);
         Some(Self { name: name?, ..queue })
     }
 }

@@ -13,7 +13,8 @@ use crate::read::{Field, Fields, Read};
 use crate::resources::read_named;
 use crate::template::Scope;
 use crate::{
-    Count, Cpu, Gang, Invalid, Memory, Name, Period, Placement, Problem, RelativePath, Source, Spark, limits,
+    Count, Cpu, EnvValue, Gang, Invalid, Memory, Name, Period, Placement, Problem, RelativePath, Source,
+    Spark, limits,
 };
 
 /// Fields of a task that belong to features this version lacks.
@@ -44,7 +45,7 @@ pub struct Task {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub placement: Option<Arc<Placement>>,
     #[serde(skip_serializing_if = "IndexMap::is_empty")]
-    pub env: IndexMap<String, String>,
+    pub env: IndexMap<String, EnvValue>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub files: Vec<Source>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -92,6 +93,8 @@ pub struct Caller {
     /// Tasks run here, with `env` as their whole environment, instead of in directories of their own.
     pub directory: Option<String>,
     pub env: BTreeMap<String, String>,
+    /// 0o022 by default.
+    pub umask: Option<u32>,
 }
 
 impl Task {
@@ -135,7 +138,7 @@ impl Task {
         }
         let arguments = self.run.iter().flat_map(|command| command.templates());
         listed(&["run"], arguments)
-            .chain(listed(&["env"], self.env.iter()))
+            .chain(listed(&["env"], self.env.iter().filter_map(|(name, value)| Some((name, value.text()?)))))
             .chain(listed(
                 &["spark", "args"],
                 self.spark.iter().flat_map(|spark| spark.args.iter().enumerate()),
@@ -328,7 +331,7 @@ pub(crate) fn argument(text: &str) -> Result<String, Invalid> {
     Ok(text.into())
 }
 
-pub(crate) fn read_env(fields: &mut Fields) -> IndexMap<String, String> {
+pub(crate) fn read_env(fields: &mut Fields) -> IndexMap<String, EnvValue> {
     let name = |text: &str| {
         if text.is_empty() || text.contains(['=', '\0']) {
             let message = format!("{} is not a variable's name", quoted(text));
@@ -336,12 +339,5 @@ pub(crate) fn read_env(fields: &mut Fields) -> IndexMap<String, String> {
         }
         argument(text)
     };
-    let value = |field: &Field| {
-        if field.is_map_with("secret") {
-            return field
-                .refuse(Invalid::new("secrets are not supported by this version of Neap").hint("remove it"));
-        }
-        String::read(field)
-    };
-    fields.get("env").and_then(|env| env.map(name, value)).unwrap_or_default()
+    fields.get("env").and_then(|env| env.map(name, EnvValue::read)).unwrap_or_default()
 }

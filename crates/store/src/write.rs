@@ -29,12 +29,13 @@ impl Store {
                 store.set("cordons", node.as_str(), is_cordoned.then_some(node))?;
             }
             changes.durations.iter().try_for_each(|(hash, duration)| store.set_duration(*hash, *duration))?;
+            store.write_tenancy(&changes.tenancy)?;
             store.write_runs(changes)?;
             changes.deleted_runs.iter().try_for_each(|run| store.delete_run(*run))
         })
     }
 
-    fn set(&mut self, table: &str, path: &str, record: Option<&impl Serialize>) -> Result<()> {
+    pub(crate) fn set(&mut self, table: &str, path: &str, record: Option<&impl Serialize>) -> Result<()> {
         match record {
             Some(record) => self.execute(
                 &format!("INSERT INTO {table} VALUES ($1, $2) ON CONFLICT (path) DO UPDATE SET record = $2"),

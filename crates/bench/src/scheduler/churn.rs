@@ -162,7 +162,7 @@ struct Pace {
 }
 
 fn scale(setting: &Setting, is_hard: bool) -> Scale {
-    let divisor = if setting.quick { 10 } else { 1 };
+    let divisor = setting.scale(1, 10);
     Scale { nodes: 5000 / divisor, waiting: 1_000_000 / divisor as u64, is_hard }
 }
 
@@ -170,7 +170,7 @@ fn pace(setting: &Setting, scale: Scale) -> Result<Pace> {
     let mut load = Load::new(scale);
     // The cluster fills, and its first tasks are replaced, before the clock starts.
     load.churn(30 * scale.nodes as u64)?;
-    let placements = if setting.quick { 20_000 } else { 300_000 };
+    let placements = setting.scale(200_000, 20_000);
     let started = Instant::now();
     let evicted = load.churn(placements)?;
     let rate = placements as f64 / started.elapsed().as_secs_f64();

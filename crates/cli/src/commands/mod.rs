@@ -8,3 +8,4 @@ pub mod run;
 pub mod runs;
 pub mod server;
 pub mod sim;
+pub mod tenancy;

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::arguments::{self, Format};
-use crate::connection::{Connection, remote_url};
+use crate::connection::{Connection, is_local_owner};
 use crate::exit::{Status, bad_input, is_broken_pipe};
 use crate::manifests::{Manifests, Origin};
 use crate::progress::Display;
@@ -79,11 +79,11 @@ fn is_file(target: &str) -> bool {
 
 /// A command runs as it would in this shell. A manifest takes only the way to the user's tools.
 fn caller(is_command: bool) -> Result<Caller> {
-    if remote_url().is_some() {
+    if !is_local_owner() {
         return Ok(Caller::default());
     }
     if !is_command {
-        return Ok(Caller { directory: None, env: neap_local::inherited_environment() });
+        return Ok(Caller { env: neap_local::inherited_environment(), ..Caller::default() });
     }
     let directory =
         std::env::current_dir().map_err(|error| bad_input(format!("cannot use this directory: {error}")))?;
@@ -96,7 +96,14 @@ fn caller(is_command: bool) -> Result<Caller> {
             })
             .ok()
     };
-    Ok(Caller { directory: Some(directory), env: std::env::vars_os().filter_map(text).collect() })
+    // It can be read only by setting it.
+    let umask = rustix::process::umask(rustix::fs::Mode::empty());
+    rustix::process::umask(umask);
+    Ok(Caller {
+        directory: Some(directory),
+        env: std::env::vars_os().filter_map(text).collect(),
+        umask: Some(umask.bits()),
+    })
 }
 
 fn command_job(arguments: &arguments::Run) -> Result<Manifest> {

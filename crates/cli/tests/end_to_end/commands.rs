@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::harness::{Neap, Outcome, gate, is_alive, signal, until};
+use crate::harness::{Neap, Outcome, PROGRAM, gate, is_alive, signal, until};
 
 #[test]
 fn a_command_runs_as_it_would_in_the_shell() {
@@ -20,8 +20,11 @@ fn a_command_runs_as_it_would_in_the_shell() {
         outcome.stdout,
         format!("{} me {{{{ date }}}} $HOME {{{{.Id}}}}\nend", neap.directory.path().display())
     );
+    let masked =
+        Outcome::of(neap.program("sh").args(["-c", &format!("umask 027; {PROGRAM} run -- sh -c umask")]));
+    assert_eq!(masked.stdout, "0027\n");
     neap.call("run -- no-such-program").expect(1).says("cannot start `no-such-program`: no such program");
-    assert_eq!(neap.attempts("r2")[0]["exit_code"], 127);
+    assert_eq!(neap.attempts("r3")[0]["exit_code"], 127);
 }
 
 #[test]
@@ -140,6 +143,17 @@ fn ctrl_c_cancels_a_foreground_run_and_says_so() {
     Outcome::from(command.wait_with_output().unwrap()).expect(1).says("cancelling r1").says("r1 cancelled");
     assert!(!is_alive(task));
     assert_eq!(neap.attempts("r1")[0]["cause"], "cancelled");
+}
+
+#[test]
+fn ctrl_c_is_heard_while_nobody_reads_the_output() {
+    let neap = Neap::new();
+    let mut command = neap.spawn("run -- sh -c 'seq 1000000; echo $$ > pid; exec sleep 1000'");
+    let task = neap.pids("pid", 1)[0];
+    signal(command.id(), Signal::INT);
+    until(|| !is_alive(task));
+    drop(command.stdout.take());
+    assert_eq!(command.wait().unwrap().code(), Some(1));
 }
 
 #[test]

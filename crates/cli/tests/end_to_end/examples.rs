@@ -17,7 +17,7 @@ fn each_example_does_what_it_says() {
             "queues.yaml" => {
                 ("apply", "queue research created\nqueue retail created\nqueue retail/adhoc created\n")
             }
-            "retail" => continue,
+            "retail" | "tides" => continue,
             other => panic!("{other} has no test"),
         };
         assert_eq!(Outcome::of(neap.command(command).arg(example)).expect(0).stdout, expected);
@@ -107,4 +107,23 @@ fn the_manuals_manifests_are_valid_and_its_api_calls_work() {
     let outcome =
         Outcome::of(neap.program("bash").args(["-ec", &format!("neap() {{ {PROGRAM} \"$@\"; }}\n{calls}")]));
     assert!(outcome.expect(0).stdout.ends_with("}hello\n"));
+}
+
+#[test]
+fn the_night_pool_does_the_same_work_on_far_fewer_node_hours() {
+    let (neap, folder) = (Neap::untouched(), repository().join("examples/tides"));
+    let compared =
+        Outcome::of(neap.command("sim -o json week.yaml --with night-pool.yaml").current_dir(folder))
+            .expect(0)
+            .json();
+    let [before, after] = [&compared["before"], &compared["after"]];
+    let hours = |report: &serde_json::Value| report["node_hours"].as_f64().unwrap();
+    assert!(
+        (hours(before) - 40.0 * before["hours"].as_f64().unwrap()).abs() < 1e-6
+            && hours(after) < 0.55 * hours(before)
+    );
+    assert!([before, after].iter().all(|report| report["runs"] == 1610
+        && report["unfinished_runs"] == 0
+        && report["stopped_tasks"] == 0));
+    assert!(!neap.home.exists());
 }

@@ -4,7 +4,7 @@ use std::os::unix::fs::PermissionsExt;
 
 use serde_json::json;
 
-use crate::harness::{Neap, Outcome, gate, in_own_mounts, is_alive, mount_tmpfs, until};
+use crate::harness::{Neap, Outcome, PROGRAM, gate, in_own_mounts, is_alive, mount_tmpfs, until};
 
 /// Leaves five processes: itself, a child, one in a session of its own, an orphan that has shed its
 /// environment too, and one that ignores SIGTERM.
@@ -174,5 +174,45 @@ fn a_workflow_of_ten_thousand_steps_runs() {
     assert_eq!(
         run["steps"].as_array().unwrap().iter().filter(|step| step["attempts"][0]["exit_code"] == 0).count(),
         10_000
+    );
+}
+
+#[test]
+fn later_steps_add_to_an_output_or_replace_a_part_and_no_uploaded_file_hides_one() {
+    let neap = Neap::new();
+    let outcome = neap.run(
+        "kind: Workflow\nname: w\nsteps:
+          make: {run: mkdir data; echo a > data/a; echo old > data/b, outputs: data}
+          add: {after: make, count: 2, run: echo $NEAP_INDEX > data/c$NEAP_INDEX, outputs: data}
+          mend: {after: add, run: echo new > data/b, outputs: data/b}
+          read: {after: mend, run: cat data/* | xargs}",
+    );
+    assert_eq!(outcome.expect(0).stdout, "read | a new 0 1\n");
+    neap.write("result", "stale");
+    let hidden = "kind: Workflow\nname: w\nsteps: {a: {run: echo fresh > result, outputs: result}, b: {after: a, files: result, run: cat result}}";
+    neap.run(hidden).expect(1).says("an earlier step has an output there");
+}
+
+#[test]
+fn a_filter_that_outlives_its_task_finishes_and_a_daemon_is_stopped_with_a_note() {
+    let neap = Neap::new();
+    assert_eq!(neap.ok("run -- bash -c 'exec > >(sort -n); seq 3 -1 1'"), "1\n2\n3\n");
+    neap.call("run -- sh -c 'sleep 1000 &'")
+        .expect(0)
+        .says("[neap: processes that the task left running were stopped]");
+}
+
+#[test]
+fn a_task_that_calls_neap_does_not_start_a_server_that_would_end_with_it() {
+    let neap = Neap::new();
+    let run = neap.submit(&format!(
+        "kind: Job\nname: a\nrun: {}; {PROGRAM} info 2> $HERE/said; echo $? > $HERE/status",
+        gate("go")
+    ));
+    until(|| neap.attempts(&run)[0]["pid"].is_number());
+    neap.ok("server stop");
+    neap.write("go", "");
+    assert!(
+        neap.pids("status", 1) == [3] && neap.read("said").contains("one of its own tasks cannot start it")
     );
 }

@@ -7,3 +7,4 @@ mod queues;
 mod rig;
 mod runs;
 mod sharing;
+mod tenants;

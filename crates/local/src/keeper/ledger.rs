@@ -42,10 +42,15 @@ impl Ledger {
         (self.0.as_fd(), (HEADER + slot as usize * ENTRY) as u64)
     }
 
+    pub fn session(path: &Path) -> Option<Session> {
+        let mut first = [0; 8];
+        File::open(path).ok()?.read_exact_at(&mut first, 0).ok().map(|()| Session(u64::from_le_bytes(first)))
+    }
+
     /// Kills whatever the keeper that last wrote the ledger left running, and returns its session.
     pub fn kill_orphans(path: &Path, boot: &str) -> Option<Session> {
         let ledger = fs::read(path).ok()?;
-        let session = Session(u64::from_le_bytes(*ledger.first_chunk()?));
+        let session = Self::session(path)?;
         let entries = ledger.strip_prefix(header(session, boot).as_slice())?.as_chunks::<ENTRY>().0;
         let entries = entries
             .iter()

@@ -47,6 +47,16 @@ pub fn run(home: &Path) -> Result<()> {
     })
 }
 
+/// Whether this process belongs to a task of that home, and so ends when that task does.
+pub fn is_inside_task(home: &Path) -> bool {
+    let ledger = Places { home: home.into() }.keeper().join(handover::LEDGER_FILE);
+    let is_its = |marker: String| {
+        ledger::Ledger::session(&ledger)
+            .is_some_and(|session| marker.starts_with(&processes::marker(session, None)))
+    };
+    std::env::var(processes::MARKER).is_ok_and(is_its)
+}
+
 /// A home has one server at a time, so the last one's connection has always closed before the next is taken.
 fn take_orders(listener: &UnixListener, supervisor: &Mutex<Supervisor>) {
     for server in listener.incoming().flatten() {

@@ -9,6 +9,7 @@ use neap_spec::{Period, Time};
 use rustc_hash::FxHashMap;
 
 use crate::bits::Bits;
+use crate::reserve::FEW_RESERVATIONS;
 use crate::tree::{Kind, ROOT};
 use crate::{Eviction, Scheduler};
 
@@ -16,6 +17,10 @@ use crate::{Eviction, Scheduler};
 const INTERVAL: Period = Period(40);
 /// How many requests of different classes are tried for one branch before it is left for a while.
 const TRIES: usize = 3;
+/// A claim that cannot be met rests for twice as long each time, up to this many times.
+const MOST_DOUBLINGS: u32 = 6;
+/// Once this many claims have failed in one review, the rest wait for the next.
+const FAILURES_IN_A_REVIEW: usize = 32;
 const PROMISES_AT_ONCE: usize = 512;
 
 #[derive(Default)]
@@ -35,6 +40,7 @@ struct Claim {
     ripe_at: Time,
     /// No plan could be made for it, and none is tried before this.
     rests_until: Time,
+    failures: u32,
 }
 
 impl Scheduler {
@@ -53,7 +59,7 @@ impl Scheduler {
             self.review.claims.clear();
             return false;
         }
-        let interval = Period(INTERVAL.0 * (self.tree.branches.len() as u64).div_ceil(100).min(25));
+        let interval = Period(INTERVAL.0 * (self.tree.branches.len() as u64).div_ceil(100).min(50));
         if self.review.has_news {
             self.review.due =
                 self.review.due.into_iter().chain([self.now.max(self.review.last + interval)]).min();
@@ -70,31 +76,60 @@ impl Scheduler {
             .iter()
             .filter(|(_, branch)| !branch.priorities.is_empty() && branch.waiting > 0);
         let own_work = own_work.filter(|_| self.review.prioritised_jobs > 0).map(|(id, _)| id);
-        let claimants: Vec<_> = self.tree.guaranteed.iter().copied().chain(own_work).collect();
+        let mut claimants: Vec<_> = self.tree.guaranteed.iter().copied().chain(own_work).collect();
+        // Each review begins somewhere else, so that claims which keep failing do not hide the others.
+        let turn = if claimants.len() > FAILURES_IN_A_REVIEW {
+            self.cluster.next_start() % claimants.len()
+        } else {
+            0
+        };
+        claimants.rotate_left(turn);
         let (before, mut has_promised) = (std::mem::take(&mut self.review.claims), false);
+        let mut failures = 0;
         for id in claimants {
-            if self.claimed(id, &Bits::default()).is_none() {
+            if let Some(claim) =
+                before.get(&id).filter(|claim| claim.rests_until > self.now && claim.ripe_at <= self.now)
+            {
+                self.review.has_news |= had_news;
+                self.review.due =
+                    self.review.due.into_iter().chain(had_news.then_some(claim.rests_until)).min();
+                self.review.claims.insert(id, *claim);
                 continue;
             }
-            let new =
-                || Claim { ripe_at: self.now + self.tree.preemption(id).after(), rests_until: self.now };
-            let mut claim = before.get(&id).copied().unwrap_or_else(new);
-            let (is_ripe, is_resting) = (claim.ripe_at <= self.now, claim.rests_until > self.now);
-            // Until it is ripe it evicts nobody, but it may take room that is only reserved.
-            if !is_resting && (is_ripe || !self.reservations.all.is_empty()) {
-                match self.press_claim(id, is_ripe) {
-                    true => has_promised = true,
-                    false if is_ripe => claim.rests_until = self.now + Period(4 * interval.0),
-                    false => claim.rests_until = claim.ripe_at.min(self.now + Period(4 * interval.0)),
+            // What a queue has reached by itself since its claim began is not owed; if nothing is, a new claim may begin.
+            let earlier = before.get(&id).copied().filter(|_| self.claimed(id, &Bits::default()).is_some());
+            if earlier.is_none() {
+                let branch = &mut self.tree.branches[id];
+                branch.peak = branch.settled_use();
+                if self.claimed(id, &Bits::default()).is_none() {
+                    continue;
                 }
             }
-            let again = if !is_ripe {
-                Some(claim.ripe_at)
-            } else {
-                (is_resting && had_news).then_some(claim.rests_until)
+            let new = || Claim {
+                ripe_at: self.now + self.tree.preemption(id).after(),
+                rests_until: self.now,
+                failures: 0,
             };
-            self.review.due = self.review.due.into_iter().chain(again).min();
-            self.review.has_news |= is_ripe && is_resting && had_news;
+            let mut claim = earlier.unwrap_or_else(new);
+            let (is_ripe, is_resting) = (claim.ripe_at <= self.now, claim.rests_until > self.now);
+            // Until it is ripe it evicts nobody, but where little else frees, it may take room that is only reserved.
+            if failures == FAILURES_IN_A_REVIEW {
+                self.review.has_news = true;
+                self.review.due = self.review.due.into_iter().chain([self.now + interval]).min();
+            } else if !is_resting
+                && (is_ripe || (1..=FEW_RESERVATIONS).contains(&self.reservations.all.len()))
+            {
+                match self.press_claim(id, is_ripe) {
+                    true => (has_promised, claim.failures) = (true, 0),
+                    false => {
+                        failures += 1;
+                        claim.failures = (claim.failures + 1).min(MOST_DOUBLINGS);
+                        let rested = self.now + Period(interval.0 << claim.failures);
+                        claim.rests_until = if is_ripe { rested } else { rested.min(claim.ripe_at) };
+                    }
+                }
+            }
+            self.review.due = self.review.due.into_iter().chain((!is_ripe).then_some(claim.ripe_at)).min();
             self.review.claims.insert(id, claim);
         }
         has_promised
@@ -105,11 +140,16 @@ impl Scheduler {
         let branch = Some(&self.tree.branches[id]).filter(|branch| !branch.wanted.is_empty())?;
         let classes = self.classes.possible.without(without);
         let Kind::Work(policy, _) = &branch.kind else {
-            let room = branch.limits.entitlement - (branch.used - branch.leaving + branch.promised);
+            let room = branch.limits.entitlement - branch.peak;
             return (room.0[0] > 0)
                 .then(|| self.first(id, &self.classes.within(&room).and(&classes), |_| true))?;
         };
         let lowest = *branch.priorities.keys().next().filter(|_| policy.preempts_by_priority())?;
+        let heads = branch.children.iter().filter_map(|lane| match &self.tree.branches[*lane].kind {
+            Kind::Lane(_, line) => line.heads.first(),
+            _ => None,
+        });
+        heads.map(|((job, _), _)| job.priority.0).max().filter(|highest| *highest > lowest)?;
         self.first(id, &classes, |_| true)
             .filter(|ask| self.jobs[&self.asks[*ask].request.ticket.run].priority > lowest)
     }

@@ -8,15 +8,15 @@ use smallvec::SmallVec;
 use crate::holds::Hold;
 use crate::lines::Ask;
 use crate::place::{Draft, Places};
-use crate::tree::Kind;
+use crate::tree::{Kind, ROOT};
 use crate::vector::Vector;
 use crate::{Role, Scheduler};
 
 /// Every node of a cluster up to this size is compared.
 const SMALL_CLUSTER: usize = 64;
 /// On a larger one: how many workable nodes are compared, and how many are looked at in search of them.
-const OPTIONS: usize = 6;
-const SEARCHED: usize = 512;
+const OPTIONS: usize = 4;
+const SEARCHED: usize = 64;
 
 pub(super) struct Plan {
     pub places: Places,
@@ -51,7 +51,18 @@ impl Scheduler {
         let mut planner =
             Planner { scheduler: self, ask, claimant, may_evict, victims, gone, freed_on, freed_in };
         while let Some(full) = planner.full_queue() {
-            planner.free(self.tree.holds(full), |planner| planner.queue_shortage(full))?;
+            let weaker =
+                planner.weaker_branches(start).into_iter().flat_map(|branch| self.tree.holds(branch));
+            let weaker =
+                weaker.filter(|hold| self.tree.path(self.holds.all[*hold].lane).any(|above| above == full));
+            let compared = if self.cluster.nodes.len() <= SMALL_CLUSTER {
+                usize::MAX
+            } else {
+                SEARCHED + 8 * ask.members() as usize
+            };
+            planner.free(weaker.take(if may_evict { compared } else { 0 }), |planner| {
+                planner.queue_shortage(full)
+            })?;
         }
         let places =
             Draft::new(self, ask).complete(|draft, part| planner.pick_node(draft, part, start)).ok()?;
@@ -84,17 +95,15 @@ impl Planner<'_> {
                 && priority < self.scheduler.jobs[&self.ask.request.ticket.run].priority;
         }
         // It must be under a sibling of the claimant, and beyond every guarantee on the way there.
-        for id in tree.path(lane).skip(1) {
+        let Some(depth) = tree.path(lane).position(|id| Some(id) == claimant.parent) else { return false };
+        let is_beyond = |id: usize| {
             let branch = &tree.branches[id];
             let standing = self.freed_in.get(&id).map_or(branch.standing, |freed| branch.standing - *freed);
-            if id == self.claimant || !(standing - branch.limits.entitlement).meets(size) {
-                return false;
-            }
-            if branch.parent == claimant.parent {
-                return true;
-            }
-        }
-        false
+            id != self.claimant && (standing - branch.limits.entitlement).meets(size)
+        };
+        // The sibling is asked first: it is the likeliest to say no, and is in the cache.
+        let mut way = tree.path(lane).take(depth).skip(2).collect::<SmallVec<[_; 8]>>().into_iter().rev();
+        way.all(is_beyond)
     }
 
     fn overrides(&self, reservation: usize) -> bool {
@@ -186,9 +195,9 @@ impl Planner<'_> {
         }
         let may_go = |planner: &Self, id: &usize, short: &Vector| {
             let hold = planner.hold(*id);
-            !hold.is_leaving
+            planner.is_weaker(hold.lane, hold.priority, &hold.size)
+                && !hold.is_leaving
                 && hold.size.meets(short)
-                && planner.is_weaker(hold.lane, hold.priority, &hold.size)
                 && !planner.gone.contains(id)
         };
         let candidates: SmallVec<[_; 16]> =
@@ -227,35 +236,55 @@ impl Planner<'_> {
         self.set_victims(victims);
     }
 
+    /// The branches in which there may be victims, from a different one each time.
+    fn weaker_branches(&self, start: usize) -> Vec<usize> {
+        let branches = &self.scheduler.tree.branches;
+        let siblings = match branches[self.claimant].kind {
+            Kind::Work(..) => return vec![self.claimant],
+            _ => branches[self.claimant].parent.iter().flat_map(|parent| &branches[*parent].children),
+        };
+        let is_over = |id: &usize| {
+            *id != self.claimant && !branches[*id].standing.fits_in(&branches[*id].limits.entitlement)
+        };
+        let mut over: Vec<_> = siblings.copied().filter(is_over).collect();
+        let turn = start % over.len().max(1);
+        over.rotate_left(turn);
+        over
+    }
+
     /// The node where a member costs the least, with its victims added.
     fn pick_node(&mut self, draft: &Draft, part: usize, start: usize) -> Option<usize> {
         let Scheduler { cluster, classes, tree, holds, .. } = self.scheduler;
         let is_small = cluster.nodes.len() <= SMALL_CLUSTER;
         let (class, earlier) = (self.ask.classes[part], self.victims.clone());
         let tiers = classes.tiers(class);
-        // Priority can evict only in its own queue, which may be on few of the nodes.
-        let is_by_priority = matches!(tree.branches[self.claimant].kind, Kind::Work(..)) && !is_small;
-        let likely = draft
+        let start = start + 64 * draft.places.len();
+        let free = draft
             .places
             .last()
             .map(|(_, node)| *node)
             .into_iter()
             .chain(classes.all[class].nodes.iter().take(OPTIONS));
-        let own = is_by_priority
-            .then(|| tree.holds(self.claimant).map(|hold| holds.all[hold].node))
-            .into_iter()
-            .flatten();
-        let likely = likely.chain(own).filter(|node| tiers.iter().any(|tier| tier.contains(*node)));
-        let start = start + 64 * draft.places.len();
-        let others = tiers.iter().flat_map(|tier| tier.common_from(tier, start)).take(if is_by_priority {
-            0
+        // On a large cluster the search begins where the weaker work is, which may be on few of the nodes.
+        let weaker = (!is_small).then(|| self.weaker_branches(start)).into_iter().flatten();
+        let weaker = weaker
+            .flat_map(|branch| tree.holds(branch).skip(start % 8).step_by(1 + start % 3))
+            .map(|hold| holds.all[hold].node);
+        let likely = free
+            .chain(weaker.take(SEARCHED / 2))
+            .filter(|node| tiers.iter().any(|tier| tier.contains(*node)));
+        let others = tiers.iter().flat_map(|tier| tier.common_from(tier, start));
+        // Only a top-level claim is likely to find victims on a node picked at random.
+        let others = others.take(if is_small || tree.branches[self.claimant].parent == Some(ROOT) {
+            SEARCHED
         } else {
-            usize::MAX
+            OPTIONS
         });
 
+        let mut seen = rustc_hash::FxHashSet::default();
         let (mut best, mut options) = (None::<(Cost, usize, Vec<usize>)>, 0);
         for node in
-            likely.chain(others).take(SEARCHED).filter(|node| draft.broken_rule(part, *node).is_none())
+            likely.chain(others).filter(|node| seen.insert(*node) && draft.broken_rule(part, *node).is_none())
         {
             let need = draft.need(part, node);
             if self

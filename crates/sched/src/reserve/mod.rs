@@ -20,7 +20,11 @@ use crate::vector::Vector;
 use crate::{Eviction, Scheduler};
 
 /// No more is reserved once this much of the cluster is, since reserved room is partly idle.
-const BUDGET: f64 = 0.06;
+const BUDGET: f64 = 0.12;
+/// Nor once there are this many reservations, and one more for every hundred nodes: each costs as much as ten grants.
+const RESERVATIONS: usize = 12;
+/// Up to this many are looked at in every pass, so that a small cluster misses no chance of a guest.
+pub(crate) const FEW_RESERVATIONS: usize = 4;
 /// Nodes compared for each reservation, beyond two for each member.
 const SAMPLE: usize = 16;
 /// A reservation looks for better nodes no sooner than this, in case it waits on a task that never ends.
@@ -52,6 +56,7 @@ pub(crate) struct Reservations {
     inviting: BTreeSet<usize>,
     replans: BTreeSet<(Time, usize)>,
     budgeted: Vector,
+    budgeted_count: usize,
     gate_count: usize,
 }
 
@@ -63,8 +68,7 @@ impl Reservations {
 
 impl Scheduler {
     pub(crate) fn begin_reserving(&mut self) {
-        // A few are looked at in every pass, so that a small cluster misses no chance of a guest.
-        if self.reservations.all.len() <= 4 {
+        if self.reservations.all.len() <= FEW_RESERVATIONS {
             self.reservations.dirty.extend(self.reservations.all.iter().map(|(id, _)| id));
         }
         while let Some(&(at, id)) = self.reservations.replans.first()
@@ -124,12 +128,14 @@ impl Scheduler {
         let (size, lane) = (self.classes.all[self.asks[ask].class].size, self.asks[ask].lane);
         self.tree.limits(lane, true).all(|(id, max, taken)| {
             let branch = &self.tree.branches[id];
-            size.fits_in(&(max - (taken - (branch.used + branch.promised - branch.leaving))))
+            size.fits_in(&(max - (taken - branch.settled_use())))
         })
     }
 
     fn is_within_budget(&self) -> bool {
-        self.reservations.budgeted.share_of(&self.tree.total) < BUDGET
+        let Reservations { budgeted, budgeted_count, .. } = &self.reservations;
+        *budgeted_count < RESERVATIONS + self.cluster.nodes.len() / 100
+            && budgeted.share_of(&self.tree.total) < BUDGET
     }
 
     pub(crate) fn reserve_within_budget(&mut self, ask: usize) -> bool {
@@ -167,6 +173,7 @@ impl Scheduler {
         self.asks[ask].reservation = Some(id);
         if is_budgeted {
             self.reservations.budgeted += size;
+            self.reservations.budgeted_count += 1;
         }
         self.tree.charge(self.asks[ask].lane, &self.classes, |branch| branch.standing += size);
         self.reservations.dirty.insert(id);
@@ -189,10 +196,11 @@ impl Scheduler {
         self.tree.charge(self.asks[reservation.ask].lane, &self.classes, |branch| {
             branch.standing -= reservation.size
         });
-        let Reservations { dirty, inviting, replans, budgeted, .. } = &mut self.reservations;
+        let Reservations { dirty, inviting, replans, budgeted, budgeted_count, .. } = &mut self.reservations;
         (_, _, _) = (dirty.remove(&id), inviting.remove(&id), replans.remove(&(reservation.replan_at, id)));
         if reservation.is_budgeted {
             *budgeted -= reservation.size;
+            *budgeted_count -= 1;
         }
     }
 

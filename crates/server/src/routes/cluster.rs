@@ -5,7 +5,7 @@ use axum::extract::State;
 use axum::http::Uri;
 use axum::response::Response;
 use neap_api::{self as api, CordonRequest};
-use neap_core::Core;
+use neap_core::{Core, Rights};
 use neap_spec::{Name, Pool, RunId, Time};
 use neap_store::RunFilter;
 use serde::Deserialize;
@@ -15,6 +15,7 @@ use utoipa::IntoParams;
 use super::Shared;
 use super::catalog::deleted;
 use super::extract::{Body, Path, Query};
+use super::gate::Who;
 use super::pages::page;
 use crate::engine::Turn;
 use crate::failure::{Failure, Result};
@@ -77,15 +78,28 @@ pub(crate) async fn node(State(app): Shared, Path(name): Path<Name>) -> Result<J
 ))]
 pub(crate) async fn cordon(
     State(app): Shared,
+    who: Who,
     Path(name): Path<Name>,
     body: Body,
 ) -> Result<Json<api::Node>> {
     let CordonRequest { cordoned, drain } = body.read(Ok)?;
-    let cordon = move |turn: &mut Turn| {
+    let cordon = move |turn: &mut Turn, rights: &Rights| {
         turn.core.cordon(&name, cordoned || drain, drain)?;
+        turn.audit(
+            rights,
+            if drain {
+                "drain"
+            } else if cordoned {
+                "cordon"
+            } else {
+                "uncordon"
+            },
+            &name,
+            None,
+        );
         node_view(turn.core, &name)
     };
-    app.engine.call(cordon).await
+    app.call_as(who, cordon).await
 }
 
 /// List the pools
@@ -116,12 +130,17 @@ pub(crate) async fn pool(State(app): Shared, Path(name): Path<Name>) -> Result<J
     (status = 200, description = "It is gone", body = api::Applied),
     (status = "default", description = "A refusal", body = api::Failure),
 ))]
-pub(crate) async fn delete_pool(State(app): Shared, Path(name): Path<Name>) -> Result<Json<api::Applied>> {
-    let delete = move |turn: &mut Turn| {
+pub(crate) async fn delete_pool(
+    State(app): Shared,
+    who: Who,
+    Path(name): Path<Name>,
+) -> Result<Json<api::Applied>> {
+    let delete = move |turn: &mut Turn, rights: &Rights| {
         turn.core.delete_pool(&name)?;
+        turn.audit(rights, "delete pool", &name, None);
         Ok(Json(deleted("pool", name)))
     };
-    app.engine.call(delete).await
+    app.call_as(who, delete).await
 }
 
 #[derive(Deserialize, IntoParams)]
