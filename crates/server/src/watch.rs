@@ -106,6 +106,7 @@ impl Watch {
         }
         let (logs, id) = (self.app.places.logs(), self.id);
         if !self.query.output || !Log::directory(&logs, id).exists() {
+            self.backlog.taking_turns.clear();
             let events = self
                 .backlog
                 .items
