@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use neap_spec::{Order, Queue, QueuePath, RunId, State, Time};
+use neap_spec::{Name, Order, Queue, QueuePath, RunId, State, Time};
 use rustc_hash::FxHashMap;
 
 use crate::run::LiveRun;
@@ -13,9 +13,18 @@ use crate::{Core, Refusal};
 pub(crate) struct Gate {
     /// For each queue, with those beneath it.
     counts: FxHashMap<QueuePath, Counts>,
-    /// Runs that `max_running_runs` keeps from asking for room, in order, by queue.
-    held: BTreeMap<QueuePath, BTreeSet<(Reverse<i32>, RunId)>>,
+    /// Runs that `max_running_runs` keeps from asking for room: a line for each queue, or for each user of a fair one.
+    held: BTreeMap<QueuePath, BTreeMap<Option<Name>, Line>>,
+    turns: u64,
     pub may_open: bool,
+}
+
+type Entry = (Reverse<i32>, RunId);
+
+struct Line {
+    /// When it began, or last had a run let through.
+    turn: u64,
+    runs: BTreeSet<Entry>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -70,9 +79,14 @@ impl Gate {
         refusal.map_or(Ok(()), |refusal| Err(Refusal::Conflict(refusal)))
     }
 
-    /// How many held runs of its queue come before this one.
-    pub fn ahead_of(&self, queue: &QueuePath, run: RunId) -> usize {
-        self.held.get(queue).map_or(0, |held| held.iter().take_while(|(_, other)| *other != run).count())
+    fn unhold(&mut self, queue: &QueuePath, user: &Option<Name>, entry: Entry) {
+        let Some(lines) = self.held.get_mut(queue) else { return };
+        if lines.get_mut(user).is_some_and(|line| line.runs.remove(&entry) && line.runs.is_empty()) {
+            lines.remove(user);
+        }
+        if lines.is_empty() {
+            self.held.remove(queue);
+        }
     }
 }
 
@@ -84,15 +98,36 @@ impl Core {
         limits.find(|(queue, most)| self.gate.counts(queue).active >= *most)
     }
 
+    fn place_of(&self, run: &LiveRun) -> (Option<Name>, Entry) {
+        let order = run.record.queue.lineage().find_map(|path| self.catalog.queues.get(&path)?.order);
+        let priority = if order == Some(Order::Fifo) { 0 } else { run.plan.workflow.priority };
+        ((order == Some(Order::Fair)).then(|| run.job().user), (Reverse(priority), run.record.id))
+    }
+
+    /// How many held runs of its queue come before this one.
+    pub(crate) fn held_ahead_of(&self, run: &LiveRun) -> usize {
+        let Some(lines) = self.gate.held.get(&run.record.queue) else { return 0 };
+        let (user, entry @ (priority, _)) = self.place_of(run);
+        let (first, own) = ((priority, RunId(0)), lines.get(&user));
+        let (turn, rounds) =
+            own.map_or((u64::MAX, 0), |line| (line.turn, line.runs.range(first..entry).count()));
+        let ahead = |line: &Line| {
+            let equals = line.runs.range(first..=(priority, RunId(u64::MAX)));
+            line.runs.range(..first).count() + equals.take(rounds + usize::from(line.turn < turn)).count()
+        };
+        lines.values().map(ahead).sum()
+    }
+
     /// A new or restored run asks for room at once, unless it has to wait its turn.
     pub(crate) fn take_in(&mut self, mut run: LiveRun) {
         let (id, queue) = (run.record.id, run.record.queue.clone());
         let must_wait = self.gate.held.contains_key(&queue) || self.full_gate(&queue).is_some();
         run.is_held = run.record.state == State::Waiting && must_wait;
         if run.is_held {
-            let order = queue.lineage().find_map(|path| self.catalog.queues.get(&path)?.order);
-            let priority = if order == Some(Order::Fifo) { 0 } else { run.plan.workflow.priority };
-            self.gate.held.entry(queue.clone()).or_default().insert((Reverse(priority), id));
+            let (user, entry) = self.place_of(&run);
+            self.gate.turns += 1;
+            let new = Line { turn: self.gate.turns, runs: BTreeSet::new() };
+            self.gate.held.entry(queue.clone()).or_default().entry(user).or_insert(new).runs.insert(entry);
         }
         run.begin(&mut self.outside);
         self.gate.recount(&queue, Counts::default(), Counts::of(&run));
@@ -104,15 +139,12 @@ impl Core {
         let Some(run) = self.runs.remove(&id) else { return };
         self.outside.scheduler.close(id);
         if run.is_held {
-            [0, run.plan.workflow.priority]
-                .into_iter()
-                .for_each(|priority| self.unhold(&run.record.queue, (Reverse(priority), id)));
-        }
-    }
-
-    fn unhold(&mut self, queue: &QueuePath, entry: (Reverse<i32>, RunId)) {
-        if self.gate.held.get_mut(queue).is_some_and(|held| held.remove(&entry) && held.is_empty()) {
-            self.gate.held.remove(queue);
+            // The queue's order may have changed since it was filed.
+            for (user, priority) in
+                [(None, 0), (None, run.job().priority), (Some(run.job().user), run.job().priority)]
+            {
+                self.gate.unhold(&run.record.queue, &user, (Reverse(priority), id));
+            }
         }
     }
 
@@ -120,12 +152,20 @@ impl Core {
     pub(crate) fn open_gates(&mut self) {
         while self.gate.may_open {
             let open = self.gate.held.iter().filter(|(queue, _)| self.full_gate(queue).is_none());
-            let next = open
-                .filter_map(|(queue, held)| Some((queue.clone(), *held.first()?)))
-                .min_by_key(|(_, (_, run))| *run);
+            let heads = open.filter_map(|(queue, lines)| {
+                let heads =
+                    lines.iter().filter_map(|(user, line)| Some((user, line.turn, *line.runs.first()?)));
+                let (user, _, entry) = heads.min_by_key(|(_, turn, (priority, _))| (*priority, *turn))?;
+                Some((queue.clone(), user.clone(), entry))
+            });
+            let next = heads.min_by_key(|(.., (_, run))| *run);
             self.gate.may_open = next.is_some();
-            if let Some((queue, entry)) = next {
-                self.unhold(&queue, entry);
+            if let Some((queue, user, entry)) = next {
+                self.gate.turns += 1;
+                if let Some(line) = self.gate.held.get_mut(&queue).and_then(|lines| lines.get_mut(&user)) {
+                    line.turn = self.gate.turns;
+                }
+                self.gate.unhold(&queue, &user, entry);
                 self.change(entry.1, |run, outside| {
                     run.is_held = false;
                     run.ask_for_ready_steps(outside);

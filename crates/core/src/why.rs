@@ -90,7 +90,7 @@ impl Core {
             .lineage()
             .find(|queue| self.catalog.queues.contains_key(queue))
             .unwrap_or_default();
-        let limit = self.run_limit(&queue, run.record.id);
+        let limit = self.run_limit(&queue, &run);
         let job = Job { queue, ..run.job() };
         let explain = |position: usize| {
             let (step, tasks) = (run.plan.workflow.step(position).0.clone(), run.task(position).count());
@@ -121,11 +121,11 @@ impl Core {
             .collect()
     }
 
-    fn run_limit(&self, queue: &QueuePath, run: RunId) -> Option<Waiting> {
+    fn run_limit(&self, queue: &QueuePath, run: &LiveRun) -> Option<Waiting> {
         self.full_gate(queue).map(|(full, most)| Waiting::RunLimit {
             queue: full.clone(),
             most,
-            ahead: self.gate.ahead_of(queue, run),
+            ahead: self.held_ahead_of(run),
         })
     }
 
@@ -150,7 +150,7 @@ impl Core {
                     steps: open.map(|earlier| run.plan.workflow.step(*earlier).0.clone()).collect(),
                 })
             }
-            _ if run.is_held => Wait::Known(self.run_limit(&run.record.queue, run.record.id)?),
+            _ if run.is_held => Wait::Known(self.run_limit(&run.record.queue, run)?),
             Some((gang, Round::Asked)) => Wait::Room(run.gang_ticket(gang)),
             Some((_, Round::BackingOff(at))) => backoff(at),
             Some((gang, _)) if !run.gangs[gang].allows_elastic() => Wait::Known(Waiting::Gang),
@@ -166,7 +166,7 @@ impl Waiting {
     pub fn hint(&self) -> Option<String> {
         let Self::Room(blocked) = self else {
             return matches!(self, Self::RunLimit { .. })
-                .then(|| "wait, or raise the queue's `max_running_runs`".into());
+                .then(|| "runs that wait for room count too; wait, cancel one, or raise the queue's `max_running_runs`".into());
         };
         Some(match blocked {
             Blocked::Ready | Blocked::Reclaiming => return None,
@@ -175,10 +175,11 @@ impl Waiting {
                 format!("{first}, or raise the queue's `{limit}`")
             }
             Blocked::OthersReserve { .. } => "ask for less, or have those queues' `reserve` lowered".into(),
+            Blocked::Reserved { until: None, .. } => "it can fill that room meanwhile if it and the running tasks each have a `timeout`".into(),
             Blocked::Reserved { .. } => "give it a `timeout` that ends before that room is needed".into(),
             Blocked::Nodes { rejections, members, .. } => match &rejections.first()?.0 {
                 Rejection::Short(_) | Rejection::Reserved if *members > 1 => "let it start smaller, with `gang: {min: N}`".into(),
-                Rejection::Short(_) | Rejection::Reserved => "ask for less; or a higher `priority`, or a `guarantee` for its queue, takes room from others".into(),
+                Rejection::Short(_) | Rejection::Reserved => "ask for less; or a higher `priority`, or a `guarantee` of this CPU and memory, takes room from others".into(),
                 Rejection::PoolClosed(_) => "wait for the pool's hours (`neap get pools`), or give its queue another pool".into(),
                 Rejection::SetAside => "the node is tried again within five minutes".into(),
                 Rejection::Cordoned => "`neap uncordon NODE` lets a node take tasks again".into(),

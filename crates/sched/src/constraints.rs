@@ -25,12 +25,22 @@ pub(crate) struct Groups {
     awaiting_room: BTreeSet<crate::Ticket>,
     awaiting_group: BTreeSet<(Group, crate::Ticket)>,
     woken: Vec<crate::Ticket>,
+    barriers: BTreeMap<Group, Barrier>,
+}
+
+/// Keeps a group's newcomers off a node, or off its rack, so that it clears for a request that `away` keeps off all.
+struct Barrier {
+    ask: usize,
+    node: usize,
+    label: String,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Demand {
     AtMost(u32),
     None,
+    /// As `None`, for the sake of a request that waits.
+    Barred,
     Some,
     Fewest,
 }
@@ -65,7 +75,7 @@ impl<'a> Check<'a> {
     pub fn allows(&self, node: &Node) -> bool {
         match (self.demand, self.count(node)) {
             (Demand::AtMost(most), count) => count.is_some_and(|count| count < most),
-            (Demand::None, count) => count.unwrap_or(0) == 0,
+            (Demand::None | Demand::Barred, count) => count.unwrap_or(0) == 0,
             (Demand::Some, count) => count.unwrap_or(0) > 0,
             (Demand::Fewest, _) => true,
         }
@@ -77,13 +87,17 @@ impl<'a> Check<'a> {
     }
 
     pub fn add(&mut self, groups: &[Group], node: &'a Node) {
-        if let Some(value) = node.label(self.label).filter(|_| groups.contains(&self.group)) {
+        let counts = self.demand != Demand::Barred && groups.contains(&self.group);
+        if let Some(value) = node.label(self.label).filter(|_| counts) {
             *self.counts.entry(value).or_default() += 1;
         }
     }
 
     pub fn describe(&self) -> String {
         match (&self.group, self.demand) {
+            (Group::Tagged(_, tag) | Group::Shunning(_, tag, _), Demand::Barred) => {
+                format!("`away: {{{tag}: {}}}`, for a task that has waited longer", self.label)
+            }
             (Group::Tagged(_, tag), Demand::Some) => format!("`near: {{{tag}: {}}}`", self.label),
             (Group::Tagged(_, tag) | Group::Shunning(_, tag, _), _) => {
                 format!("`away: {{{tag}: {}}}`", self.label)
@@ -102,12 +116,18 @@ impl Groups {
             if *count == 0 {
                 self.counts.remove(&(group.clone(), node));
             }
-            let awaiting = self.awaiting_group.extract_if(
-                (group.clone(), crate::Ticket::FIRST)..=(group.clone(), crate::Ticket::LAST),
-                |_| true,
-            );
-            self.woken.extend(awaiting.map(|(_, ticket)| ticket));
+            self.wake(group);
         }
+    }
+
+    fn wake(&mut self, group: &Group) {
+        let range = (group.clone(), crate::Ticket::FIRST)..=(group.clone(), crate::Ticket::LAST);
+        self.woken.extend(self.awaiting_group.extract_if(range, |_| true).map(|(_, ticket)| ticket));
+    }
+
+    pub fn lift_barriers(&mut self, ask: usize) {
+        let lifted: Vec<_> = self.barriers.extract_if(.., |_, barrier| barrier.ask == ask).collect();
+        lifted.iter().for_each(|(group, _)| self.wake(group));
     }
 }
 
@@ -126,6 +146,7 @@ impl Scheduler {
     }
 
     pub(crate) fn checks<'a>(&'a self, ask: &'a Ask, part: usize) -> Vec<Check<'a>> {
+        let barriers = self.barriers(ask, part);
         let part = &ask.request.parts[part];
         let Some(placement) = &part.placement else { return Vec::new() };
         let (own, tenant) = (Group::Step(ask.request.ticket.run, part.step), self.tree.tenant(ask.lane));
@@ -160,7 +181,45 @@ impl Scheduler {
             }
             Check { group, label, demand, counts }
         };
-        rules.into_iter().map(check).collect()
+        rules.into_iter().map(check).chain(barriers).collect()
+    }
+
+    fn barriers<'a>(&'a self, ask: &'a Ask, part: usize) -> impl Iterator<Item = Check<'a>> {
+        let groups = if self.groups.barriers.is_empty() { Vec::new() } else { self.memberships(ask, part) };
+        groups.into_iter().filter_map(move |group| {
+            let Barrier { ask: owner, node, label } = self.groups.barriers.get(&group)?;
+            let (owner, value) = (&self.asks[*owner], self.cluster.nodes[*node].spec.label(label)?);
+            let is_exempt = std::ptr::eq(ask, owner) || self.outranks(ask, owner);
+            (!is_exempt).then(|| Check {
+                group,
+                label,
+                demand: Demand::Barred,
+                counts: [(value, 1)].into_iter().collect(),
+            })
+        })
+    }
+
+    /// Around the node with the fewest tasks in its way. One that is behind a barrier raises none, so none wait for each other.
+    fn barriers_for(&self, id: usize, checks: &[Check]) -> Vec<(Group, Barrier)> {
+        if checks
+            .iter()
+            .any(|check| check.demand == Demand::Barred || self.groups.barriers.contains_key(&check.group))
+        {
+            return Vec::new();
+        }
+        let shunning = || checks.iter().filter(|check| check.demand == Demand::None);
+        let spec = |node: &usize| &self.cluster.nodes[*node].spec;
+        let may_clear = |node: &usize| {
+            checks.iter().all(|check| check.demand == Demand::None || check.allows(spec(node)))
+        };
+        let in_the_way = |node: &usize| shunning().filter_map(|check| check.count(spec(node))).sum::<u32>();
+        let node = shunning()
+            .next()
+            .and_then(|_| self.usable_nodes(&self.asks[id]).filter(may_clear).min_by_key(in_the_way));
+        let barrier = |check: &Check| {
+            Some((check.group.clone(), Barrier { ask: id, node: node?, label: check.label.into() }))
+        };
+        shunning().filter_map(barrier).collect()
     }
 
     /// Takes a request out of the line, since every node that has room for it breaks one of its rules.
@@ -170,10 +229,12 @@ impl Scheduler {
         let nodes = || self.classes.tiers(ask.classes[0]).iter().flat_map(|tier| tier.iter());
         let room_may_help = checks.len() > 1
             || nodes().any(|node| checks[0].iter().all(|check| check.allows(&self.cluster.nodes[node].spec)));
+        let barriers = if room_may_help { Vec::new() } else { self.barriers_for(id, &checks[0]) };
         let (ticket, groups): (_, Vec<_>) =
             (ask.request.ticket, checks.into_iter().flatten().map(|check| check.group).collect());
         self.groups.awaiting_room.extend(room_may_help.then_some(ticket));
         self.groups.awaiting_group.extend(groups.into_iter().map(|group| (group, ticket)));
+        self.groups.barriers.extend(barriers);
         self.change_ask(id, |ask| ask.is_parked = true);
     }
 
@@ -194,7 +255,8 @@ impl Scheduler {
     }
 
     pub(crate) fn unpark_all(&mut self) {
-        let Groups { awaiting_room, awaiting_group, woken, .. } = &mut self.groups;
+        let Groups { awaiting_room, awaiting_group, woken, barriers, .. } = &mut self.groups;
+        barriers.clear();
         woken.extend(
             std::mem::take(awaiting_room)
                 .into_iter()

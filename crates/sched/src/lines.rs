@@ -245,6 +245,9 @@ impl Scheduler {
         if is_filed != was_filed {
             self.file(id, is_filed);
         }
+        if waits < waited && self.asks[id].request.parts[0].placement.is_some() {
+            self.groups.lift_barriers(id);
+        }
         let mut next = Some(lane).filter(|_| waits != waited);
         while let Some(branch) = next.map(|id| &mut self.tree.branches[id]) {
             (branch.waiting, next) = (branch.waiting + waits - waited, branch.parent);

@@ -1,5 +1,7 @@
 //! Which node each member of a grant gets.
 
+use std::cmp::Reverse;
+
 use neap_spec::Strategy;
 use smallvec::SmallVec;
 
@@ -23,6 +25,8 @@ pub(crate) struct Draft<'a> {
     taken: rustc_hash::FxHashMap<usize, Vector>,
     /// For each part. Empty if no part has a placement.
     rules: Vec<(Vec<Group>, Vec<Check<'a>>)>,
+    /// Each member takes the roomiest node, whatever would otherwise be preferred.
+    is_loose: bool,
 }
 
 impl<'a> Draft<'a> {
@@ -31,7 +35,14 @@ impl<'a> Draft<'a> {
         let rules = (0..ask.classes.len())
             .filter(|_| has_rules)
             .map(|part| (scheduler.memberships(ask, part), scheduler.checks(ask, part)));
-        Self { scheduler, ask, places: Places::new(), taken: Default::default(), rules: rules.collect() }
+        Self {
+            scheduler,
+            ask,
+            places: Places::new(),
+            taken: Default::default(),
+            rules: rules.collect(),
+            is_loose: false,
+        }
     }
 
     pub fn without_rules(self) -> Self {
@@ -92,32 +103,59 @@ impl<'a> Draft<'a> {
         Ok(self.places)
     }
 
+    /// As `complete`. The first members of a mixed gang may take what only later ones could use, or settle
+    /// where those cannot join them, so one that fails is tried again with each member on the roomiest node.
+    pub fn complete_or_loosen(
+        self,
+        mut pick: impl FnMut(&Self, usize) -> Option<usize>,
+    ) -> Result<Places, Places> {
+        let (scheduler, ask, has_rules) = (self.scheduler, self.ask, self.has_rules());
+        self.complete(&mut pick).or_else(|places| {
+            if places.is_empty() || (ask.classes.len() == 1 && !has_rules) {
+                return Err(places);
+            }
+            let draft = Self { is_loose: true, ..Self::new(scheduler, ask) };
+            if has_rules { draft } else { draft.without_rules() }.complete(pick).map_err(|_| places)
+        })
+    }
+
+    /// Lower for a node whose `room` would hold more members of a part. It is the same for all unless the draft is loose.
+    pub fn tightness(&self, part: usize, node: usize, room: Vector) -> Reverse<u64> {
+        Reverse(if self.is_loose { (room - self.need(part, node)).holds(&self.size(part)) } else { 0 })
+    }
+
     /// Places the members on room that anybody may take now.
     pub fn on_available_room(self, start: usize) -> Result<Places, Places> {
         let Scheduler { classes, cluster, .. } = self.scheduler;
-        self.complete(|draft, part| {
+        self.complete_or_loosen(|draft, part| {
             let (class, placement) =
                 (draft.ask.classes[part], draft.ask.request.parts[part].placement.as_deref());
             let spreads = placement.is_some_and(|placement| !placement.spread.is_empty());
             let strategy = placement.and_then(|placement| placement.strategy).unwrap_or_default();
             // Packing always looks at the first nodes, so that the last ones empty.
-            let start =
-                if strategy == Strategy::Pack && !spreads { 0 } else { start + 64 * draft.places.len() };
+            let start = if strategy == Strategy::Pack && !spreads && !draft.is_loose {
+                0
+            } else {
+                start + 64 * draft.places.len()
+            };
             classes.tiers(class).iter().find_map(|tier| {
                 let nodes = classes.all[class].nodes.common_from(tier, start).filter(|node| {
                     let has_room = !draft.taken.contains_key(node)
                         || draft.need(part, *node).fits_in(&cluster.nodes[*node].available());
                     has_room && draft.broken_rule(part, *node).is_none()
                 });
-                let mut best: Option<((u32, f64), usize)> = None;
+                let mut best: Option<((_, u32, f64), usize)> = None;
                 for (seen, node) in nodes.enumerate().take(SPREAD_SAMPLE) {
                     let (state, need) = (&cluster.nodes[node], draft.need(part, node));
                     // A named resource that the task does not use counts as room left, so plain work keeps off GPU nodes.
                     let left = (state.available() - need).share_of(&state.size);
-                    let score =
-                        (draft.crowding(part, node), if strategy == Strategy::Pack { left } else { -left });
+                    let score = (
+                        draft.tightness(part, node, state.available()),
+                        draft.crowding(part, node),
+                        if strategy == Strategy::Pack { left } else { -left },
+                    );
                     best = best.filter(|(best, _)| *best <= score).or(Some((score, node)));
-                    if seen + 1 >= SAMPLE && best.is_some_and(|((crowding, _), _)| crowding == 0) {
+                    if seen + 1 >= SAMPLE && best.is_some_and(|((_, crowding, _), _)| crowding == 0) {
                         break;
                     }
                 }

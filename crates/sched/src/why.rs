@@ -80,6 +80,11 @@ impl Scheduler {
             (_, Some(reservation)) => {
                 Some(reservation.start).filter(|(_, is_known)| *is_known).map(|(at, _)| at)
             }
+            (Blocked::Nodes { rejections, .. }, None)
+                if rejections.iter().any(|(rejection, _)| matches!(rejection, Rejection::Constraint(_))) =>
+            {
+                None
+            }
             (_, None) => self.estimate_start(ask, &ahead),
         };
         Some(Explanation {
@@ -101,7 +106,9 @@ impl Scheduler {
         let ticket = request.ticket;
         self.open(ticket.run, job);
         let id = self.join_line(request);
-        let explanation = self.explain(ticket);
+        let explanation = self
+            .explain(ticket)
+            .map(|explanation| Explanation { reclaims_at: self.would_reclaim_at(id), ..explanation });
         self.change_ask(id, |ask| ask.left = 0);
         self.close(ticket.run);
         explanation
@@ -202,7 +209,7 @@ impl Scheduler {
         }
     }
 
-    fn usable_nodes(&self, ask: &Ask) -> impl Iterator<Item = usize> {
+    pub(crate) fn usable_nodes(&self, ask: &Ask) -> impl Iterator<Item = usize> {
         let class = ask.classes[0];
         let nodes = self.classes.tiers(class).iter().flat_map(|tier| tier.iter());
         nodes.filter(move |node| self.classes.all[class].size.fits_in(&self.cluster.nodes[*node].size))

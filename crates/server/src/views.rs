@@ -81,6 +81,7 @@ pub(crate) fn wait(
         has_reservation: explanation.has_reservation,
         estimated_start: explanation.start,
         reclaims_at: explanation.reclaims_at,
+        hint: reason.hint.filter(|_| explanation.reclaims_at.is_none()),
         ..reason
     }
 }

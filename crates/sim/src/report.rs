@@ -145,7 +145,7 @@ impl Outcome {
                 .collect(),
             turnarounds: Waits::of(self.turnarounds.iter().copied()),
             cpu_use: if core_hours > 0.0 { self.useful / 3600.0 / core_hours } else { 0.0 },
-            node_hours: node_hours_by_group.values().sum(),
+            node_hours: node_hours_by_group.values().fold(0.0, |sum, hours| sum + hours),
             node_hours_by_group,
             stopped_tasks: self.stopped,
             lost_core_hours: self.lost / 3600.0,

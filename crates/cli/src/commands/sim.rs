@@ -81,7 +81,8 @@ fn describe(Comparison { before, after }: &Comparison) -> String {
     };
     let time: fn(f64) -> String = |seconds| Period::about(Duration::from_secs_f64(seconds)).to_string();
     let whole: fn(f64) -> String = |count| format!("{count:.0}");
-    let hours: fn(f64) -> String = |hours| format!("{hours:.*}", if hours > 0.0 && hours < 10.0 { 3 } else { 0 });
+    let hours: fn(f64) -> String =
+        |hours| format!("{hours:.*}", if hours > 0.0 && hours < 10.0 { 3 } else { 0 });
 
     row("runs".into(), &|report| report.runs as f64, whole);
     row("  unfinished".into(), &|report| report.unfinished_runs as f64, whole);

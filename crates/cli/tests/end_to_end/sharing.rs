@@ -106,6 +106,8 @@ fn why_and_a_dry_run_name_the_holder_the_place_in_line_and_the_start() {
     ] {
         assert!(why.contains(part), "{why}");
     }
+    let urgent = neap.ok("run --dry-run --priority 5 --cpu 4 -- true");
+    assert!(urgent.contains("evicts others: in about") && !urgent.contains("hint"), "{urgent}");
     let preview = neap.ok("run --dry-run -- true");
     assert!(
         preview.contains("reserved for r2")

@@ -67,3 +67,15 @@ fn a_gang_that_could_never_fit_is_refused() {
         "{refusal}"
     );
 }
+
+#[test]
+fn a_mixed_gang_that_packing_would_not_fit_starts_all_the_same() {
+    let mixed = "steps: {a: {run: x, cpu: 3, count: 2, gang: g}, b: {run: x, cpu: 2, count: 4, gang: g}}";
+    let together = "steps: {a: {run: x, cpu: 3, gang: g, placement: {tags: db}}, b: {run: x, cpu: 2, gang: g, placement: {near: {db: node}}}}";
+    for (cores, steps, expected) in [([7, 7], mixed, "m n, m m n n"), ([4, 16], together, "n, n")] {
+        let node = |name, cpu| format!("{{kind: Nodes, name: {name}, cpu: {cpu}, memory: 64Gi}}");
+        let mut rig = Rig::with_nodes(&format!("{}\n---\n{}", node("m", cores[0]), node("n", cores[1])));
+        rig.workflow(steps);
+        assert_eq!([rig.nodes_of("a").join(" "), rig.nodes_of("b").join(" ")].join(", "), expected);
+    }
+}

@@ -126,3 +126,22 @@ fn a_node_that_keeps_failing_tasks_is_set_aside_for_a_while_unless_it_is_the_onl
     rig.pass("5m");
     assert_eq!(rig.running(), ["pinned"]);
 }
+
+#[test]
+fn a_stream_of_tagged_tasks_does_not_starve_one_that_keeps_away_from_them() {
+    let mut rig = Rig::with_cores(8);
+    rig.job("first", "placement: {tags: t}");
+    rig.job("shy", "placement: {away: {t: node}}");
+    let later = rig.job("later", "placement: {tags: t}");
+    assert!(rig.why(later).contains("for a task that has waited longer"), "{}", rig.why(later));
+    for (running, ending) in [("first", "first"), ("shy", "shy"), ("later", "later")] {
+        assert_eq!(rig.running(), [running]);
+        rig.exit(ending, 0);
+    }
+
+    rig.job("first", "placement: {tags: t}");
+    let shy = rig.job("shy", "placement: {away: {t: node}}");
+    rig.job("later", "placement: {tags: t}");
+    rig.cancel(shy);
+    assert_eq!(rig.running(), ["first", "later"]);
+}

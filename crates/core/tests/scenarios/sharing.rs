@@ -333,3 +333,43 @@ fn a_task_that_a_lowered_max_shuts_out_says_so_and_holds_nobody_up() {
         ("it can never start: it needs 2 CPU, and queue q now allows 1", vec!["small".into()])
     );
 }
+
+#[test]
+fn a_large_job_that_is_stuck_leaves_other_queues_their_reservations() {
+    let mut rig = Rig::with_nodes(
+        "{kind: Nodes, name: a, cpu: 2, memory: 8Gi}\n---\n{kind: Nodes, name: fat, cpu: 16, memory: 64Gi}",
+    );
+    rig.apply("{kind: Queue, name: ml}\n---\n{kind: Queue, name: big}");
+    rig.job("long", "queue: ml, cpu: 16");
+    rig.job("stuck", "queue: ml, cpu: 16");
+    rig.job("small", "count: 9");
+    rig.job("big", "queue: big, cpu: 2");
+    rig.exit("small.0", 0);
+    rig.exit("small.1", 0);
+    assert_eq!(rig.nodes_of("big"), ["a"]);
+}
+
+#[test]
+fn priority_preempts_a_users_own_tasks_at_the_limit_for_one_user() {
+    let mut rig = Rig::with_cores(8);
+    rig.apply("{kind: Queue, name: q, per_user: {cpu: 1}}");
+    rig.job("low", "queue: q");
+    rig.job("high", "queue: q, priority: 9");
+    rig.pass("11s");
+    rig.obey_stops();
+    assert_eq!(rig.running(), ["high"]);
+}
+
+#[test]
+fn users_of_a_fair_queue_take_turns_at_its_limit_on_runs() {
+    let mut rig = Rig::with_cores(8);
+    rig.apply("{kind: Queue, name: q, order: fair, max_running_runs: 1}");
+    ["a1", "a2", "a3", "a4"].into_iter().for_each(|job| _ = rig.job(job, "queue: q"));
+    rig.user = "bob".parse().unwrap();
+    let [_, last] = ["b1", "b2"].map(|job| rig.job(job, "queue: q"));
+    assert!(matches!(rig.core.why_idle(last, rig.now), Some(neap_core::Waiting::RunLimit { ahead: 3, .. })));
+    for job in ["a1", "a2", "b1", "a3", "b2", "a4"] {
+        assert_eq!(rig.running(), [job]);
+        rig.exit(job, 0);
+    }
+}

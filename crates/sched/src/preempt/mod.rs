@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 
 use crate::bits::Bits;
 use crate::reserve::FEW_RESERVATIONS;
-use crate::tree::{Kind, ROOT};
+use crate::tree::{Branch, Kind, ROOT};
 use crate::{Eviction, Scheduler};
 
 /// Claims are looked at no more often than this, times the tree's size in hundreds of branches.
@@ -48,6 +48,18 @@ impl Scheduler {
     pub(crate) fn reclaims_at(&self, lane: usize) -> Option<Time> {
         let claims = self.tree.path(lane).filter_map(|id| self.review.claims.get(&id));
         claims.map(|claim| claim.ripe_at).filter(|at| *at > self.now).min()
+    }
+
+    /// The same for a request that has made no claim yet, if one would succeed as things are.
+    pub(crate) fn would_reclaim_at(&self, ask: usize) -> Option<Time> {
+        let size = self.classes.all[self.asks[ask].class].size;
+        let has_right = |id: &usize| match &self.tree.branches[*id] {
+            Branch { kind: Kind::Work(policy, _), .. } => policy.preempts_by_priority(),
+            branch => *id != ROOT && size.fits_in(&(branch.limits.entitlement - branch.settled_use())),
+        };
+        let evicts = |id: &usize| self.plan(ask, *id, true, 0).is_some_and(|plan| !plan.victims.is_empty());
+        let claimants = self.tree.path(self.asks[ask].lane).filter(has_right).filter(evicts);
+        claimants.map(|id| self.now + self.tree.preemption(id).after()).min()
     }
 
     /// Called once nothing more can be granted. Returns whether it has promised any room.
@@ -137,11 +149,11 @@ impl Scheduler {
 
     /// The request for which a branch has a right to others' room, leaving out some classes.
     fn claimed(&self, id: usize, without: &Bits) -> Option<usize> {
-        let branch = Some(&self.tree.branches[id]).filter(|branch| !branch.wanted.is_empty())?;
+        let branch = Some(&self.tree.branches[id]).filter(|branch| branch.waiting > 0)?;
         let classes = self.classes.possible.without(without);
         let Kind::Work(policy, _) = &branch.kind else {
             let room = branch.limits.entitlement - branch.peak;
-            return (room.0[0] > 0)
+            return (room.0[0] > 0 && !branch.wanted.is_empty())
                 .then(|| self.first(id, &self.classes.within(&room).and(&classes), |_| true))?;
         };
         let lowest = *branch.priorities.keys().next().filter(|_| policy.preempts_by_priority())?;
@@ -150,8 +162,17 @@ impl Scheduler {
             _ => None,
         });
         heads.map(|((job, _), _)| job.priority.0).max().filter(|highest| *highest > lowest)?;
-        self.first(id, &classes, |_| true)
-            .filter(|ask| self.jobs[&self.asks[*ask].request.ticket.run].priority > lowest)
+        let priority = |ask: usize| self.jobs[&self.asks[ask].request.ticket.run].priority;
+        // A user at the `per_user` limit is hidden from the queue, and can only make room among their own tasks.
+        let at_limit = |lane: &usize| {
+            let (ask, lane) = (
+                self.first(*lane, &classes.without(&self.tree.branches[*lane].ready), |_| true)?,
+                &self.tree.branches[*lane],
+            );
+            lane.holds.iter().any(|hold| self.holds.all[*hold].priority < priority(ask)).then_some(ask)
+        };
+        let within_limit = self.first(id, &classes, |_| true).filter(|ask| priority(*ask) > lowest);
+        within_limit.or_else(|| branch.children.iter().find_map(at_limit))
     }
 
     /// Promises room to as many of a branch's requests as have a right to it. Returns whether any got some.

@@ -19,9 +19,9 @@ use crate::tree::ROOT;
 use crate::vector::Vector;
 use crate::{Eviction, Scheduler};
 
-/// No more is reserved once this much of the cluster is, since reserved room is partly idle.
+/// Once this much of the cluster is reserved, only a queue that has nothing reserved gets more: reserved room is partly idle.
 const BUDGET: f64 = 0.12;
-/// Nor once there are this many reservations, and one more for every hundred nodes: each costs as much as ten grants.
+/// The most reservations, with one more for every hundred nodes: each costs as much as ten grants.
 const RESERVATIONS: usize = 12;
 /// Up to this many are looked at in every pass, so that a small cluster misses no chance of a guest.
 pub(crate) const FEW_RESERVATIONS: usize = 4;
@@ -112,14 +112,15 @@ impl Scheduler {
                 return true;
             }
         }
-        if !self.is_within_budget()
+        if self.has_most_reservations()
             || !self.tree.branches[ROOT].ready.meets(&possible.without(&self.classes.fitting))
         {
             return false;
         }
+        let fits = |ask: &Ask| self.classes.fitting.contains(ask.class);
         let head = self
-            .first(ROOT, possible, may_reserve)
-            .filter(|head| !self.classes.fitting.contains(self.asks[*head].class));
+            .first(ROOT, possible, |ask| may_reserve(ask) && (fits(ask) || self.is_within_budget(ask)))
+            .filter(|head| !fits(&self.asks[*head]));
         head.is_some_and(|head| self.reserve_within_budget(head))
     }
 
@@ -132,14 +133,21 @@ impl Scheduler {
         })
     }
 
-    fn is_within_budget(&self) -> bool {
-        let Reservations { budgeted, budgeted_count, .. } = &self.reservations;
-        *budgeted_count < RESERVATIONS + self.cluster.nodes.len() / 100
-            && budgeted.share_of(&self.tree.total) < BUDGET
+    fn has_most_reservations(&self) -> bool {
+        self.reservations.budgeted_count >= RESERVATIONS + self.cluster.nodes.len() / 100
+    }
+
+    fn is_within_budget(&self, ask: &Ask) -> bool {
+        let Reservations { budgeted, all, .. } = &self.reservations;
+        let is_of_its_queue = |(_, other): (_, &Reservation)| {
+            other.is_budgeted && self.tree.work(self.asks[other.ask].lane) == self.tree.work(ask.lane)
+        };
+        budgeted.share_of(&self.tree.total) < BUDGET || !all.iter().any(is_of_its_queue)
     }
 
     pub(crate) fn reserve_within_budget(&mut self, ask: usize) -> bool {
-        if !self.is_within_budget()
+        if self.has_most_reservations()
+            || !self.is_within_budget(&self.asks[ask])
             || self.asks[ask].reservation.is_some()
             || self.asks[ask].reserves_from > self.now
         {
@@ -299,14 +307,17 @@ impl Scheduler {
         if reservation.places.is_empty() && !self.fits_in_queues(reservation, &reservation.guests) {
             return;
         }
-        // For each part, its candidates with their tiers, and when each would have room for one more member.
-        let mut candidates = vec![None::<Vec<_>>; ask.classes.len()];
         let soonest = |draft: &Draft, part: usize, node: usize| {
             let need =
                 Some(draft.need(part, node)).filter(|need| need.fits_in(&self.cluster.nodes[node].size))?;
             self.node_forecast(node, need, reservation.made_at).start(self.now).map(|(at, _)| at)
         };
-        let places = Draft::new(self, ask).complete(|draft, part| {
+        // For each part, its candidates with their tiers, and when each would have room for one more member.
+        let mut candidates = vec![None::<Vec<_>>; ask.classes.len()];
+        let places = Draft::new(self, ask).complete_or_loosen(|draft, part| {
+            if draft.places.is_empty() {
+                candidates.fill(None);
+            }
             let candidates = candidates[part].get_or_insert_with(|| {
                 let tiers = self.classes.tiers(ask.classes[part]);
                 let sample = tiers.iter().enumerate().flat_map(|(rank, tier)| {
@@ -331,7 +342,8 @@ impl Scheduler {
             let open = candidates
                 .iter()
                 .filter(|(node, _, at)| at.is_some() && draft.broken_rule(part, *node).is_none());
-            open.min_by_key(|(_, rank, at)| (*at, *rank)).map(|(node, ..)| *node)
+            let tightness = |node: usize| draft.tightness(part, node, self.cluster.nodes[node].size);
+            open.min_by_key(|(node, rank, at)| (tightness(*node), *at, *rank)).map(|(node, ..)| *node)
         });
         if let Some(places) = places.ok().filter(|places| *places != reservation.places) {
             self.set_places(id, places);

@@ -11,8 +11,9 @@ use world::{Features, Task, World, size};
 const EVERYTHING: Features =
     Features { guarantees: true, priorities: true, gangs_and_placement: true, reserves: true };
 
-fn seeds() -> std::ops::Range<u64> {
-    0..std::env::var("NEAP_SEEDS").map_or(150, |count| count.parse().unwrap())
+/// In history 439, a queue that runs within its guarantee has a reservation beyond it.
+fn seeds() -> impl Iterator<Item = u64> {
+    (0..std::env::var("NEAP_SEEDS").map_or(150, |count| count.parse().unwrap())).chain([439])
 }
 
 fn check_admission(world: &World, task: &Task) {
