@@ -8,8 +8,9 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use futures_util::{StreamExt, TryStreamExt};
 use neap_api::Client;
+use neap_server::Home;
 use neap_spec::{Digest, Invalid, Manifest, Problem, RelativePath, Source, Upload, Uploads, limits};
-use walkdir::WalkDir;
+use walkdir::{DirEntry, WalkDir};
 
 use crate::exit::bad_input;
 
@@ -98,7 +99,11 @@ fn walk(folder: &Path, source: &Source) -> Result<Vec<Found>, Invalid> {
         return Err(Invalid::new(format!("there is no file `{source}`")).hint(hint));
     }
     let mut found = Vec::new();
-    for entry in WalkDir::new(&root).follow_links(true).sort_by_file_name() {
+    // Neap's home has the owner's token and the key of every secret, and `.` may well contain it.
+    let home = Home::locate().ok().and_then(|home| home.path().canonicalize().ok());
+    let is_home = |entry: &DirEntry| entry.file_type().is_dir() && entry.path().canonicalize().ok() == home;
+    let entries = WalkDir::new(&root).follow_links(true).sort_by_file_name().into_iter();
+    for entry in entries.filter_entry(|entry| home.is_none() || !is_home(entry)) {
         let unreadable = |error| Invalid::new(format!("cannot read `{source}`: {error}"));
         let (entry, metadata) =
             entry.and_then(|entry| Ok((entry.clone(), entry.metadata()?))).map_err(unreadable)?;

@@ -220,3 +220,12 @@ fn every_command_has_examples_and_bash_completes_them() {
     let complete = "source neap.bash; COMP_WORDS=(neap run --ret); COMP_CWORD=2; _neap neap --ret run; echo ${COMPREPLY[@]}";
     assert_eq!(Outcome::of(neap.program("bash").args(["-c", complete])).stdout, "--retries\n");
 }
+
+#[test]
+fn a_folder_is_uploaded_without_the_home_that_lies_in_it() {
+    let neap = Neap::new();
+    neap.write("all.yaml", "{kind: Job, name: all, run: ls, files: .}");
+    neap.ok("run -- true");
+    assert!(neap.path("home/token").exists());
+    assert_eq!(neap.ok("run all.yaml"), "all.yaml\n");
+}
