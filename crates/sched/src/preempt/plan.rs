@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use crate::holds::Hold;
 use crate::lines::Ask;
 use crate::place::{Draft, Places};
-use crate::tree::{Branch, Kind, ROOT};
+use crate::tree::{Kind, ROOT};
 use crate::vector::Vector;
 use crate::{Role, Scheduler};
 
@@ -86,8 +86,8 @@ impl Planner<'_> {
         &self.scheduler.holds.all[id]
     }
 
-    /// Whether work of this size in a lane has less right to its room than the claim has, by what its queues `hold`.
-    fn is_weaker(&self, lane: usize, priority: i32, size: &Vector, hold: fn(&Branch) -> Vector) -> bool {
+    /// Whether work of this size in a lane has less right to its room than the claim has.
+    fn is_weaker(&self, lane: usize, priority: i32, size: &Vector, is_running: bool) -> bool {
         let tree = &self.scheduler.tree;
         let claimant = &tree.branches[self.claimant];
         if matches!(claimant.kind, Kind::Work(..)) {
@@ -98,8 +98,12 @@ impl Planner<'_> {
         let Some(depth) = tree.path(lane).position(|id| Some(id) == claimant.parent) else { return false };
         let is_beyond = |id: usize| {
             let branch = &tree.branches[id];
-            let held = self.freed_in.get(&id).map_or(hold(branch), |freed| hold(branch) - *freed);
-            id != self.claimant && (held - branch.limits.entitlement).meets(size)
+            let is_over = |held: Vector| {
+                (self.freed_in.get(&id).map_or(held, |freed| held - *freed) - branch.limits.entitlement)
+                    .meets(size)
+            };
+            // What a queue has only reserved must not cost it a task within its guarantee.
+            id != self.claimant && is_over(branch.standing) && (!is_running || is_over(branch.settled_use()))
         };
         // The sibling is asked first: it is the likeliest to say no, and is in the cache.
         let mut way = tree.path(lane).take(depth).skip(2).collect::<SmallVec<[_; 8]>>().into_iter().rev();
@@ -114,7 +118,7 @@ impl Planner<'_> {
                 other.lane,
                 jobs[&other.request.ticket.run].priority,
                 &classes.all[other.class].size,
-                |branch| branch.standing,
+                false,
             )
     }
 
@@ -196,8 +200,7 @@ impl Planner<'_> {
         }
         let may_go = |planner: &Self, id: &usize, short: &Vector| {
             let hold = planner.hold(*id);
-            // What its queue has only reserved must not cost it a task within its guarantee.
-            planner.is_weaker(hold.lane, hold.priority, &hold.size, Branch::settled_use)
+            planner.is_weaker(hold.lane, hold.priority, &hold.size, true)
                 && !hold.is_leaving
                 && hold.size.meets(short)
                 && !planner.gone.contains(id)
