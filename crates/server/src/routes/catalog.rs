@@ -15,7 +15,7 @@ use neap_spec::{FullPath, Manifest, Queue, QueuePath, Role, limits};
 use super::Shared;
 use super::extract::{Body, Path, Query};
 use super::gate::Who;
-use super::pages::{PageQuery, page, page_size};
+use super::pages::{PageQuery, first_page};
 use crate::engine::Turn;
 use crate::failure::{Failure, Result};
 use crate::{App, views};
@@ -74,18 +74,16 @@ pub(crate) async fn queues(
     uri: Uri,
     Query(query): Query<PageQuery>,
 ) -> Result<Response> {
-    let size = page_size(query.limit)?;
-    let after: Option<QueuePath> =
-        query.after.map(|after| after.parse()).transpose().map_err(Failure::bad_request)?;
+    let (size, after) = query.size_and_start::<QueuePath>()?;
     let list = move |turn: &mut Turn| {
         let queues = turn.core.catalog().queues.range((after.map_or(Unbounded, Excluded), Unbounded));
         let queues = queues.filter(|(path, _)| who.may(Role::Viewer, path));
-        Ok(queues.take(size + 1).map(|(_, queue)| queue_view(turn.core, queue)).collect::<Vec<_>>())
+        Ok(queues
+            .take(size + 1)
+            .map(|(path, queue)| (path.clone(), queue_view(turn.core, queue)))
+            .collect::<Vec<_>>())
     };
-    let mut queues = app.engine.call(list).await?;
-    let next = queues.get(size).map(|_| ("after", queues[size - 1].spec.name.to_string()));
-    queues.truncate(size);
-    Ok(page(queues, &uri, next))
+    Ok(first_page(app.engine.call(list).await?, size, &uri))
 }
 
 /// Get a queue
@@ -141,9 +139,7 @@ impl App {
         uri: &Uri,
         query: PageQuery,
     ) -> Result<Response> {
-        let size = page_size(query.limit)?;
-        let after: Option<FullPath> =
-            query.after.map(|after| after.parse()).transpose().map_err(Failure::bad_request)?;
+        let (size, after) = query.size_and_start::<FullPath>()?;
         let list = move |turn: &mut Turn| {
             let all = turn.core.catalog().definitions.range((after.map_or(Unbounded, Excluded), Unbounded));
             let all = all.filter(|(path, _)| who.may(Role::Viewer, &path.queue));
@@ -151,12 +147,9 @@ impl App {
             Ok(of_kind.map(|(path, definition)| (path.clone(), definition.clone())).collect::<Vec<_>>())
         };
         let found = self.engine.call(list).await?;
-        let next = found.get(size).map(|_| ("after", found[size - 1].0.to_string()));
-        Ok(page(
-            found.iter().take(size).filter_map(|(_, definition)| views::definition(definition)).collect(),
-            uri,
-            next,
-        ))
+        let views =
+            found.iter().filter_map(|(path, definition)| Some((path, views::definition(definition)?)));
+        Ok(first_page(views, size, uri))
     }
 
     async fn definition(

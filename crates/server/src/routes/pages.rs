@@ -22,6 +22,13 @@ pub struct PageQuery {
     pub limit: Option<usize>,
 }
 
+impl PageQuery {
+    pub fn size_and_start<K: FromStr<Err: Display>>(self) -> Result<(usize, Option<K>)> {
+        let size = page_size(self.limit)?;
+        Ok((size, self.after.map(|after| after.parse()).transpose().map_err(Failure::bad_request)?))
+    }
+}
+
 pub fn page_size(limit: Option<usize>) -> Result<usize> {
     let size = limit.unwrap_or(100);
     if (1..=1000).contains(&size) {
@@ -51,11 +58,17 @@ pub fn page_by_key<K: Ord + Display + FromStr<Err: Display>>(
     uri: &Uri,
     query: PageQuery,
 ) -> Result<Response> {
-    let size = page_size(query.limit)?;
-    let after: Option<K> =
-        query.after.map(|after| after.parse()).transpose().map_err(Failure::bad_request)?;
-    let rest = all.filter(|(key, _)| Some(key) > after.as_ref());
-    let (keys, mut items): (Vec<_>, Vec<_>) = rest.take(size + 1).unzip();
+    let (size, after) = query.size_and_start::<K>()?;
+    Ok(first_page(all.filter(|(key, _)| Some(key) > after.as_ref()), size, uri))
+}
+
+/// It leads to a next page if `rest` has more than `size`.
+pub fn first_page(
+    rest: impl IntoIterator<Item = (impl Display, impl Serialize)>,
+    size: usize,
+    uri: &Uri,
+) -> Response {
+    let (keys, mut items): (Vec<_>, Vec<_>) = rest.into_iter().take(size + 1).unzip();
     items.truncate(size);
-    Ok(page(items, uri, keys.get(size).map(|_| ("after", keys[size - 1].to_string()))))
+    page(items, uri, keys.get(size).map(|_| ("after", keys[size - 1].to_string())))
 }
