@@ -27,16 +27,8 @@ pub fn array(setting: &Setting) -> Result<Row> {
     let hyperqueue = hyperqueue::median(setting, Work::Array(tasks), setting.scale(3, 1))?;
     let few = tasks_for_nomad(setting);
     let nomad = Nomad::warm(setting)?.time_jobs(1, few, 1)?;
-    let comparison = Comparison {
-        work: format!("{tasks} × `/bin/true` as one job"),
-        target: Target::AtLeastPercent(80.0),
-        neap: Timing { tasks, took: neap },
-        baseline_name: format!("`xargs -P{}`", setting.cores),
-        baseline: Timing { tasks, took: xargs },
-        hyperqueue: Some(Timing { tasks, took: hyperqueue }),
-        nomad: Some(Timing { tasks: few, took: nomad }),
-    };
-    Ok(comparison.row())
+    let work = format!("{tasks} × `/bin/true` as one job");
+    Ok(row(setting, work, 80.0, tasks, Took { neap, xargs, hyperqueue, nomad }))
 }
 
 pub fn separate_jobs(setting: &Setting) -> Result<Row> {
@@ -54,16 +46,28 @@ pub fn separate_jobs(setting: &Setting) -> Result<Row> {
     let hyperqueue = hyperqueue::median(setting, Work::SeparateJobs(tasks), setting.scale(3, 1))?;
     let few = tasks_for_nomad(setting);
     let nomad = Nomad::warm(setting)?.time_jobs(few, 1, API_CLIENTS)?;
+    let work = format!("{tasks} separate jobs through the API");
+    Ok(row(setting, work, 50.0, tasks, Took { neap, xargs, hyperqueue, nomad }))
+}
+
+struct Took {
+    neap: Duration,
+    xargs: Duration,
+    hyperqueue: Duration,
+    nomad: Duration,
+}
+
+fn row(setting: &Setting, work: String, least_percent: f64, tasks: usize, took: Took) -> Row {
     let comparison = Comparison {
-        work: format!("{tasks} separate jobs through the API"),
-        target: Target::AtLeastPercent(50.0),
-        neap: Timing { tasks, took: neap },
+        work,
+        target: Target::AtLeastPercent(least_percent),
+        neap: Timing { tasks, took: took.neap },
         baseline_name: format!("`xargs -P{}`", setting.cores),
-        baseline: Timing { tasks, took: xargs },
-        hyperqueue: Some(Timing { tasks, took: hyperqueue }),
-        nomad: Some(Timing { tasks: few, took: nomad }),
+        baseline: Timing { tasks, took: took.xargs },
+        hyperqueue: Some(Timing { tasks, took: took.hyperqueue }),
+        nomad: Some(Timing { tasks: tasks_for_nomad(setting), took: took.nomad }),
     };
-    Ok(comparison.row())
+    comparison.row()
 }
 
 /// Nomad would take minutes over the full number.
