@@ -101,9 +101,11 @@ fn walk(folder: &Path, source: &Source) -> Result<Vec<Found>, Invalid> {
     let mut found = Vec::new();
     // Neap's home has the owner's token and the key of every secret, and `.` may well contain it.
     let home = Home::locate().ok().and_then(|home| home.path().canonicalize().ok());
-    let is_home = |entry: &DirEntry| entry.file_type().is_dir() && entry.path().canonicalize().ok() == home;
+    let is_home = |entry: &DirEntry| {
+        entry.file_type().is_dir() && entry.path().canonicalize().is_ok_and(|path| Some(path) == home)
+    };
     let entries = WalkDir::new(&root).follow_links(true).sort_by_file_name().into_iter();
-    for entry in entries.filter_entry(|entry| home.is_none() || !is_home(entry)) {
+    for entry in entries.filter_entry(|entry| !is_home(entry)) {
         let unreadable = |error| Invalid::new(format!("cannot read `{source}`: {error}"));
         let (entry, metadata) =
             entry.and_then(|entry| Ok((entry.clone(), entry.metadata()?))).map_err(unreadable)?;

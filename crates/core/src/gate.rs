@@ -101,7 +101,7 @@ impl Core {
     fn place_of(&self, run: &LiveRun) -> (Option<Name>, Entry) {
         let order = run.record.queue.lineage().find_map(|path| self.catalog.queues.get(&path)?.order);
         let priority = if order == Some(Order::Fifo) { 0 } else { run.plan.workflow.priority };
-        ((order == Some(Order::Fair)).then(|| run.job().user), (Reverse(priority), run.record.id))
+        ((order == Some(Order::Fair)).then(|| run.record.user.clone()), (Reverse(priority), run.record.id))
     }
 
     /// How many held runs of its queue come before this one.
@@ -140,9 +140,8 @@ impl Core {
         self.outside.scheduler.close(id);
         if run.is_held {
             // The queue's order may have changed since it was filed.
-            for (user, priority) in
-                [(None, 0), (None, run.job().priority), (Some(run.job().user), run.job().priority)]
-            {
+            let neap_sched::Job { user, priority, .. } = run.job();
+            for (user, priority) in [(None, 0), (None, priority), (Some(user), priority)] {
                 self.gate.unhold(&run.record.queue, &user, (Reverse(priority), id));
             }
         }
