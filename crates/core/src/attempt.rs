@@ -4,6 +4,7 @@ use neap_model::{Attempt, AttemptId, Ending, Node, Order, Phase, Start, Stop};
 use neap_sched::{HoldId, Outcome, Role};
 use neap_spec::{Cause, Period, State, Time};
 
+use crate::booking::QUICK;
 use crate::run::LiveRun;
 use crate::{Outside, Timer};
 
@@ -64,7 +65,7 @@ impl LiveRun {
         now: Time,
         outside: &mut Outside,
     ) {
-        let Try { index, number, faults, evictions } = if role == Role::Gang {
+        let next @ Try { index, number, faults, evictions } = if role == Role::Gang {
             self.next_member(position)
         } else {
             let step = &mut self.steps[position];
@@ -73,11 +74,12 @@ impl LiveRun {
                 .or_else(|| step.untried.next().map(Try::first))
                 .expect("a grant answers an ask")
         };
+        let serial = self.booked_serial(position, next).unwrap_or(self.last_serial + 1);
+        self.last_serial = self.last_serial.max(serial);
         let step = &mut self.steps[position];
         step.live += 1;
-        self.last_serial += 1;
         let attempt = Attempt {
-            id: AttemptId { run: self.record.id, serial: self.last_serial },
+            id: AttemptId { run: self.record.id, serial },
             step: position,
             step_name: self.plan.workflow.step(position).0.clone(),
             index,
@@ -100,9 +102,15 @@ impl LiveRun {
             outside.timers.extend(self.run_deadline());
             self.save(outside);
         }
-        outside.effects.orders.push(Order::Start(Box::new(self.launch(&attempt))));
+        let orders = if self.is_booked(&attempt, outside) {
+            &mut outside.booked_starts
+        } else {
+            &mut outside.effects.orders
+        };
+        orders.push(Order::Start(Box::new(self.launch(&attempt))));
         outside.effects.changes.attempts.insert(attempt.id, attempt.clone());
         self.track(attempt, hold, outside);
+        self.renew_booking(serial, outside);
         if role == Role::Gang {
             self.member_admitted(position, outside);
         }
@@ -113,6 +121,23 @@ impl LiveRun {
         outside.timers.extend(self.attempt_deadline(&record));
         self.serials.insert(hold, record.id.serial);
         self.attempts.insert(record.id.serial, LiveAttempt { record, hold });
+    }
+
+    /// Only now is the room free: a process that was told to stop may hold its memory for seconds.
+    pub fn untrack(
+        &mut self,
+        serial: u32,
+        outcome: Outcome,
+        now: Time,
+        outside: &mut Outside,
+    ) -> Option<Attempt> {
+        let LiveAttempt { record, hold } = self.attempts.remove(&serial)?;
+        self.attempt_deadline(&record).inspect(|deadline| _ = outside.timers.remove(deadline));
+        outside.scheduler.release(hold, outcome, now);
+        outside.devices.mark(&record, false);
+        self.serials.remove(&hold);
+        self.steps[record.step].live -= 1;
+        Some(record)
     }
 
     pub fn started(&mut self, serial: u32, start: Start, outside: &mut Outside) {
@@ -146,17 +171,13 @@ impl LiveRun {
     }
 
     pub fn ended(&mut self, serial: u32, mut ending: Ending, now: Time, outside: &mut Outside) {
-        let Some(LiveAttempt { record: mut attempt, hold }) = self.attempts.remove(&serial) else { return };
-        self.attempt_deadline(&attempt).inspect(|deadline| _ = outside.timers.remove(deadline));
-        ending.start = ending.start.or(attempt.start());
-        if let (Some(Cause::Cancelled | Cause::Lost), Some(stop)) = (ending.cause, &attempt.stop) {
+        let stop = self.attempts.get(&serial).and_then(|attempt| attempt.record.stop.as_ref());
+        if let (Some(Cause::Cancelled | Cause::Lost), Some(stop)) = (ending.cause, stop) {
             (ending.cause, ending.message) = (Some(stop.cause), stop.message.clone());
         }
-        // Only now is the room free: a process that was told to stop may hold its memory for seconds.
-        outside.scheduler.release(hold, outcome(&ending), now);
-        outside.devices.mark(&attempt, false);
-        self.serials.remove(&hold);
-        self.steps[attempt.step].live -= 1;
+        let Some(mut attempt) = self.untrack(serial, outcome(&ending), now, outside) else { return };
+        ending.start = ending.start.or(attempt.start());
+        self.steps[attempt.step].is_quick = ending.start.is_some() && now < attempt.admitted_at + QUICK;
         self.last_end = self.last_end.max(Some(ending.at));
         if let Some(start) = ending.start.filter(|_| ending.state() == State::Succeeded) {
             outside.durations.record(

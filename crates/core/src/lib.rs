@@ -6,6 +6,7 @@
 
 mod admission;
 mod attempt;
+mod booking;
 mod catalog;
 mod cluster;
 mod durations;
@@ -79,6 +80,7 @@ struct Outside {
     devices: cluster::DevicesInUse,
     timers: BTreeSet<(Time, Timer)>,
     effects: Effects,
+    booked_starts: Vec<Order>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -119,6 +121,8 @@ impl Core {
     }
 
     pub fn take_effects(&mut self) -> Effects {
+        let starts = self.take_booked_starts();
+        self.outside.effects.orders.splice(..0, starts);
         std::mem::take(&mut self.outside.effects)
     }
 }

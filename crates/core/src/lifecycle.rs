@@ -23,6 +23,9 @@ impl Core {
                 self.change(id.run, |run, outside| run.ended(id.serial, ending, now, outside));
                 self.outside.effects.orders.push(Order::Release(id));
             }
+            Report::NeverStarted(id) => {
+                self.change(id.run, |run, outside| run.never_started(id.serial, now, outside))
+            }
             Report::Preparing(..) | Report::Wrote(_) => {}
         }
     }

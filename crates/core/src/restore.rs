@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use neap_model::{Attempt, Order, RunHistory, Snapshot, Wanted};
+use neap_model::{Attempt, Booking, Order, RunHistory, Snapshot, Wanted};
 use neap_sched::Running;
 use neap_spec::{Cause, Queue, State};
 
@@ -33,13 +33,16 @@ impl Core {
         // Those that have started come first, since they count against `max_running_runs` whatever it is now.
         let (started, waiting): (Vec<_>, Vec<_>) =
             snapshot.runs.into_iter().partition(|history| history.run.state == State::Running);
-        let mut wanted = Vec::new();
+        let (mut wanted, mut bookings) = (Vec::new(), snapshot.bookings);
         for history in started.into_iter().chain(waiting) {
-            let (run, live) = LiveRun::restore(history, &mut core.outside);
+            let own = bookings.extract_if(.., |booking| booking.first.run == history.run.id).collect();
+            let (run, live) = LiveRun::restore(history, own, &mut core.outside);
             let id = run.record.id;
             core.take_in(run);
             core.change(id, |run, outside| {
-                wanted.extend(live.into_iter().map(|attempt| run.adopt(attempt, outside)))
+                wanted.extend(
+                    live.into_iter().map(|(attempt, is_in_doubt)| run.adopt(attempt, is_in_doubt, outside)),
+                )
             });
         }
         wanted.sort_by_key(|wanted: &Wanted| wanted.launch.attempt);
@@ -49,8 +52,12 @@ impl Core {
 }
 
 impl LiveRun {
-    /// Also gives the attempts that have not ended.
-    fn restore(history: RunHistory, outside: &mut Outside) -> (Self, Vec<Attempt>) {
+    /// Also gives the attempts that have not ended, each with whether it was only booked.
+    fn restore(
+        history: RunHistory,
+        bookings: Vec<Booking>,
+        outside: &mut Outside,
+    ) -> (Self, Vec<(Attempt, bool)>) {
         let mut run = Self::new(history.run, history.plan, &outside.durations);
         run.last_serial = history.attempts.last().map_or(0, |attempt| attempt.id.serial);
         run.last_end = history.attempts.iter().filter_map(|attempt| Some(attempt.ending()?.at)).max();
@@ -76,19 +83,27 @@ impl LiveRun {
                 None => run.steps[attempt.step].untried.start = attempt.index + 1,
             }
         }
+        let mut in_doubt = Vec::new();
+        for booking in bookings {
+            let step = booking.step;
+            in_doubt.extend(run.restore_booking(booking, |index| latest.contains_key(&(step, index))));
+        }
         let (mut ended, live): (Vec<_>, Vec<_>) =
             latest.into_values().partition(|attempt| attempt.ending().is_some());
         // A gang's round goes by the member that failed, not by those that were stopped for it.
         ended.sort_by_key(|attempt| {
-            attempt.ending().map(|ending| (ending.cause == Some(Cause::Gang), ending.at))
+            let was_stopped_for_another = attempt.stop.as_ref().is_some_and(|stop| stop.cause == Cause::Gang);
+            (was_stopped_for_another, attempt.ending().map(|ending| ending.at))
         });
         ended.iter().for_each(|attempt| run.account_for(attempt, outside));
-        live.iter().for_each(|attempt| run.steps[attempt.step].live += 1);
+        let recorded = live.into_iter().map(|attempt| (attempt, false));
+        let live: Vec<_> = recorded.chain(in_doubt.into_iter().map(|attempt| (attempt, true))).collect();
+        live.iter().for_each(|(attempt, _)| run.steps[attempt.step].live += 1);
         outside.timers.extend(run.run_deadline());
         (run, live)
     }
 
-    fn adopt(&mut self, attempt: Attempt, outside: &mut Outside) -> Wanted {
+    fn adopt(&mut self, attempt: Attempt, is_in_doubt: bool, outside: &mut Outside) -> Wanted {
         let hold = outside.scheduler.adopt(Running {
             ticket: self.gang_of(&attempt).map_or(self.ticket(attempt.step), |gang| self.gang_ticket(gang)),
             step: attempt.step,
@@ -99,8 +114,11 @@ impl LiveRun {
             estimate: self.estimate(attempt.step, &outside.durations),
         });
         attempt.stop.iter().for_each(|_| outside.scheduler.mark_leaving(hold));
-        let wanted =
-            Wanted { launch: self.launch(&attempt), stop: attempt.stop.as_ref().map(|stop| stop.grace) };
+        let wanted = Wanted {
+            launch: self.launch(&attempt),
+            stop: attempt.stop.as_ref().map(|stop| stop.grace),
+            is_in_doubt,
+        };
         self.track(attempt, hold, outside);
         wanted
     }

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
-use neap_model::{AttemptId, Input, Plan, Run};
+use neap_model::{AttemptId, Booking, Input, Plan, Run};
 use neap_sched::{HoldId, Job, Part, Request, Role, Ticket};
 use neap_spec::{Cause, Graph, Period, Resources, State, Task, Time};
 
@@ -63,6 +63,9 @@ pub(crate) struct LiveStep {
     /// The attempts that succeeded, by index, if the step has outputs.
     pub results: BTreeMap<u32, AttemptId>,
     pub inputs: Option<Arc<[Input]>>,
+    /// The latest of its tasks to end was over at once.
+    pub is_quick: bool,
+    pub booking: Option<Booking>,
 }
 
 impl LiveStep {
@@ -208,6 +211,7 @@ impl LiveRun {
 
     pub fn abandon(&mut self, position: usize, outside: &mut Outside) {
         outside.scheduler.withdraw(self.ticket(position));
+        self.set_booking(position, None, outside);
         let step = &mut self.steps[position];
         step.is_abandoned = true;
         for (index, (at, _)) in std::mem::take(&mut step.backing_off) {
@@ -231,6 +235,7 @@ impl LiveRun {
                 continue;
             }
             self.set_step_state(position, verdict, outside);
+            self.set_booking(position, None, outside);
             self.steps[position].inputs = None;
             self.open_steps -= 1;
             for next in self.graph.after(position).to_vec() {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use neap_spec::{FullPath, Name, Period, Pool, Queue, QueuePath, RunId, State};
 
-use crate::{Attempt, AttemptId, Definition, Plan, Run, Tenancy, TenancyChanges};
+use crate::{Attempt, AttemptId, Booking, Definition, Plan, Run, Tenancy, TenancyChanges};
 
 /// The latest form of each record that changed; `None` deletes it.
 #[derive(Debug, Default)]
@@ -22,6 +22,8 @@ pub struct Changes {
     pub runs: BTreeMap<RunId, Run>,
     pub steps: BTreeMap<(RunId, usize), (Name, State)>,
     pub attempts: BTreeMap<AttemptId, Attempt>,
+    /// By step.
+    pub bookings: BTreeMap<(RunId, usize), Option<Booking>>,
     pub deleted_runs: BTreeSet<RunId>,
     pub tenancy: TenancyChanges,
 }
@@ -38,11 +40,19 @@ impl Changes {
             runs,
             steps,
             attempts,
+            bookings,
             deleted_runs,
             tenancy,
         } = self;
         let catalog = queues.len() + definitions.len() + pools.len() + cordons.len() + durations.len();
-        catalog + plans.len() + runs.len() + steps.len() + attempts.len() + deleted_runs.len() == 0
+        catalog
+            + plans.len()
+            + runs.len()
+            + steps.len()
+            + attempts.len()
+            + bookings.len()
+            + deleted_runs.len()
+            == 0
             && *tenancy == TenancyChanges::default()
     }
 
@@ -68,7 +78,7 @@ pub struct RunHistory {
     pub plan: Arc<Plan>,
     /// By position.
     pub steps: Vec<State>,
-    /// In the order that they were admitted.
+    /// By serial.
     pub attempts: Vec<Attempt>,
 }
 
@@ -81,6 +91,7 @@ pub struct Snapshot {
     pub cordoned: Vec<Name>,
     pub durations: Vec<(u64, Period)>,
     pub runs: Vec<RunHistory>,
+    pub bookings: Vec<Booking>,
     /// The highest run id ever given out, or 0.
     pub last_run: u64,
     pub tenancy: Tenancy,

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::ops::Range;
 
 use indexmap::IndexMap;
 use neap_spec::{
@@ -68,7 +69,7 @@ impl fmt::Display for AttemptId {
     }
 }
 
-/// One try at one task. It is stored before its process starts, and starts at most once.
+/// One try at one task. It is stored or booked before its process starts, and starts at most once.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Attempt {
     pub id: AttemptId,
@@ -98,6 +99,28 @@ pub struct Attempt {
 
 fn is_zero(count: &u32) -> bool {
     *count == 0
+}
+
+/// First attempts at some of a step's tasks, which may start in one session before they have records of their own.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Booking {
+    /// That of the first index. The others follow it.
+    pub first: AttemptId,
+    pub step: usize,
+    pub indexes: Range<u32>,
+    pub node: Name,
+    pub session: Session,
+    pub made_at: Time,
+}
+
+impl Booking {
+    pub fn serial(&self, index: u32) -> Option<u32> {
+        self.indexes.contains(&index).then(|| self.first.serial + index - self.indexes.start)
+    }
+
+    pub fn last_serial(&self) -> u32 {
+        self.first.serial + self.indexes.len() as u32 - 1
+    }
 }
 
 /// Ids, for each named resource.

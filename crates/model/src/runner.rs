@@ -1,6 +1,6 @@
 //! The runner contract. A runner brings the world to what the store wants, and reports what it sees.
 //!
-//! - An order is sent only after it is committed, and may be sent again.
+//! - An order is sent only after it is committed, by itself or in a `Booking`, and may be sent again.
 //! - A report may be late or repeated. `Ended` comes only once every process of the attempt is gone
 //!   and its outputs are on disk, and it is held, across restarts of the server, until `Release`.
 //! - A runner starts an attempt only in the session that it was admitted to, and remembers what it
@@ -42,6 +42,8 @@ pub struct Wanted {
     pub launch: Launch,
     /// The grace, if it has been told to stop.
     pub stop: Option<Period>,
+    /// It was only booked, so it is to be looked for and not started.
+    pub is_in_doubt: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -50,6 +52,8 @@ pub enum Report {
     /// May be left out for a process that is over at once.
     Started(AttemptId, Start),
     Ended(AttemptId, Ending),
+    /// Of an attempt in doubt. It follows the report of its node at once.
+    NeverStarted(AttemptId),
     /// Shown, not stored.
     Preparing(AttemptId, Progress),
     /// Its log has grown. Not stored.

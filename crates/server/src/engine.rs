@@ -168,17 +168,22 @@ impl Loop {
         match report {
             Report::Wrote(attempt) => self.hub.wrote(attempt),
             Report::Preparing(attempt, progress) => self.hub.preparing(attempt, progress),
-            Report::Node(_) | Report::Started(..) | Report::Ended(..) => {
+            Report::Node(_) | Report::Started(..) | Report::Ended(..) | Report::NeverStarted(_) => {
                 self.core.report(report, Time::now())
             }
         }
     }
 
-    /// Returns whether the core has more to start.
+    /// Returns whether another turn must follow at once.
     fn turn(&mut self, batch: Vec<Request>) -> Result<bool> {
         let mut turn = Turn { core: &mut self.core, store: &mut self.store, now: Time::now() };
         let replies: Vec<_> = batch.into_iter().map(|request| request(&mut turn)).collect();
         let has_more = self.core.knows_nodes() && self.core.settle(Time::now());
+        let booked = if replies.is_empty() { self.core.take_booked_starts() } else { Vec::new() };
+        if !booked.is_empty() {
+            booked.into_iter().for_each(|order| _ = self.orders.send(order));
+            return Ok(has_more || !self.core.can_defer_effects());
+        }
         let Effects { changes, orders } = self.core.take_effects();
         if let Err(failure) = self.commit(&changes) {
             replies.into_iter().for_each(|reply| reply(Err(&failure)));

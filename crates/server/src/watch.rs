@@ -27,7 +27,7 @@ pub(crate) struct Watch {
     subscription: Subscription,
     /// The attempts that have not been seen to end, by serial.
     live: BTreeMap<u32, Attempt>,
-    last_serial: u32,
+    ended: BTreeSet<u32>,
     backlog: Backlog,
     has_ended: bool,
     paused_until: Instant,
@@ -60,8 +60,17 @@ impl Watch {
         }
         let (live, backlog, paused_until) = (BTreeMap::new(), Backlog::default(), Instant::now());
         let has_ended = run.state.has_ended();
-        let mut watch =
-            Self { app, id, query, subscription, live, last_serial: 0, backlog, has_ended, paused_until };
+        let mut watch = Self {
+            app,
+            id,
+            query,
+            subscription,
+            live,
+            ended: Default::default(),
+            backlog,
+            has_ended,
+            paused_until,
+        };
         let mut attempts: Vec<_> = run.steps.iter().flat_map(|step| &step.attempts).collect();
         attempts.sort_by_key(|attempt| attempt.serial);
         attempts.into_iter().for_each(|attempt| watch.note(attempt));
@@ -69,7 +78,7 @@ impl Watch {
     }
 
     fn note(&mut self, attempt: &Attempt) {
-        self.last_serial = self.last_serial.max(attempt.serial);
+        self.ended.extend(attempt.state.has_ended().then_some(attempt.serial));
         match attempt.state.has_ended() {
             true => self.live.remove(&attempt.serial),
             false => self.live.insert(attempt.serial, attempt.clone()),
@@ -147,11 +156,7 @@ impl Watch {
         }
         for event in news.events {
             match &event {
-                Event::Attempt { attempt, .. }
-                    if attempt.serial <= self.last_serial && !self.live.contains_key(&attempt.serial) =>
-                {
-                    continue;
-                }
+                Event::Attempt { attempt, .. } if self.ended.contains(&attempt.serial) => continue,
                 Event::Attempt { attempt, .. } => self.note(attempt),
                 Event::Run { run } => self.has_ended = run.state.has_ended(),
                 _ => {}

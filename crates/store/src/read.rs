@@ -45,6 +45,7 @@ impl Store {
                     .into_iter()
                     .filter_map(|run| store.history_of(run).transpose())
                     .collect::<Result<_>>()?,
+                bookings: store.records("SELECT record FROM bookings ORDER BY path", &[])?,
                 last_run: newest.max(deleted).unwrap_or(0) as u64,
                 tenancy: store.load_tenancy()?,
             })
@@ -94,7 +95,7 @@ impl Store {
         Ok(self.records("SELECT record FROM plans WHERE run = $1", &[id(run)])?.pop())
     }
 
-    /// In the order that they were admitted, from the one after serial `after`.
+    /// In order, from the one after serial `after`.
     pub fn attempts(&mut self, run: RunId, after: u32, limit: usize) -> Result<Vec<Attempt>> {
         let query = "SELECT record FROM attempts WHERE run = $1 AND serial > $2 ORDER BY serial LIMIT $3";
         self.records(query, &[id(run), Number(after.into()), Number(limit as i64)])

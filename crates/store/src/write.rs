@@ -72,6 +72,9 @@ impl Store {
                 &[id(*run), Number(*step as i64), Text(&state.to_string())],
             )?;
         }
+        for ((run, step), booking) in &changes.bookings {
+            self.set("bookings", &format!("{run}/{step}"), booking.as_ref())?;
+        }
         for attempt in changes.attempts.values() {
             self.execute(
                 "INSERT INTO attempts VALUES ($1, $2, $3) ON CONFLICT (run, serial) DO UPDATE SET record = $3",

@@ -102,6 +102,24 @@ fn killing_the_server_at_random_points_loses_nothing_and_doubles_nothing() {
 }
 
 #[test]
+fn killing_the_server_among_quick_tasks_starts_each_once() {
+    let neap = Neap::with_settings("cpu: 3");
+    let run = neap.submit(&format!("kind: Job\nname: quick\ncount: 3000\nrun: {NOTE_START}"));
+    let started = || fs::read_to_string(neap.path("starts")).unwrap_or_default().lines().count();
+    while started() < 2900 {
+        let (server, next) = (neap.server_pid(), started() + fastrand::usize(1..100));
+        until(|| started() >= next.min(3000));
+        kill(server);
+        neap.call("info");
+    }
+    neap.ok(&format!("wait {run}"));
+    let line = |attempt: &serde_json::Value| format!("{run} quick {} 1 {}", attempt["index"], attempt["pid"]);
+    let recorded: BTreeSet<_> = neap.attempts(&run).iter().map(line).collect();
+    assert_eq!((started(), recorded.len()), (3000, 3000));
+    assert_eq!(neap.read("starts").lines().map(String::from).collect::<BTreeSet<_>>(), recorded);
+}
+
+#[test]
 fn an_exit_is_held_while_there_is_no_server_and_even_no_keeper() {
     let neap = Neap::new();
     let run = neap.submit(&format!(

@@ -13,6 +13,7 @@ fn random_workflow(random: &mut Rng) -> String {
             (0..step).filter(|_| random.u8(..3) == 0).map(|earlier| format!("s{earlier}")).collect();
         let (count, gang, retries) =
             (random.u32(1..4), ["no", "no", "yes", "{min: 1}"][random.usize(..4)], random.u32(..3));
+        let count = if gang == "no" && random.u8(..4) == 0 { 15 * count } else { count };
         let cpu = if gang == "yes" { 1 } else { random.u32(1..3) };
         format!(
             "s{step}: {{run: x, after: {after:?}, count: {count}, cpu: {cpu}, gang: {gang}, retries: {retries}, timeout: 9s}}"
@@ -30,10 +31,9 @@ fn random_workflow(random: &mut Rng) -> String {
 fn check_accounts(rig: &Rig) {
     for (queue, most) in [("a", 3000), ("a/b", 3000), ("c", 4000)] {
         let queue = queue.parse().unwrap();
-        let live = rig.running.keys().map(|id| (rig.history(id.run), id.serial as usize));
-        let held = live.filter(|(history, _)| history.run.queue.is_within(&queue));
-        let recount = held.fold(Resources::default(), |mut sum, (history, serial)| {
-            sum += &history.attempts[serial - 1].resources;
+        let held = rig.running.iter().filter(|(_, launch)| launch.plan.workflow.queue.is_within(&queue));
+        let recount = held.fold(Resources::default(), |mut sum, (id, _)| {
+            sum += &rig.attempt(*id).resources;
             sum
         });
         assert_eq!(rig.core.queue_status(&queue).used, recount);
@@ -80,6 +80,7 @@ fn check_history(rig: &Rig, run: RunId) {
 
 #[test]
 fn accounts_equal_a_recount_and_every_run_ends_properly() {
+    let mut booked_starts = 0;
     for seed in 0..60 {
         println!("seed {seed}");
         let (mut random, mut rig, mut runs) = (Rng::with_seed(seed), Rig::with_cores(4), Vec::new());
@@ -92,7 +93,12 @@ fn accounts_equal_a_recount_and_every_run_ends_properly() {
                 (4, Some(id)) => rig.end(id, None, Some(Cause::Lost)),
                 (5..7, Some(id)) => rig.end(id, Some(1), None),
                 (7..9, _) => rig.obey_stops(),
-                (9..17, Some(id)) => rig.end(id, Some(0), None),
+                (9, Some(id)) => {
+                    booked_starts += rig.crash_after(id);
+                    // The keeper has held the exit.
+                    rig.restart_hearing_of(Some(id));
+                }
+                (10..17, Some(id)) => rig.end(id, Some(0), None),
                 _ => rig.pass("3s"),
             }
             check_accounts(&rig);
@@ -103,5 +109,7 @@ fn accounts_equal_a_recount_and_every_run_ends_properly() {
         }
         runs.iter().for_each(|run| check_history(&rig, *run));
         assert_eq!(rig.core.next_timer(), None);
+        assert!(!rig.has_bookings());
     }
+    assert!(booked_starts > 100, "crashes hardly met a booking");
 }

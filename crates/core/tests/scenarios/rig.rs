@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use neap_core::{Core, Refusal, Submission, Target};
 use neap_model::{
-    AttemptId, Changes, Ending, Launch, Node, Order, Report, RunHistory, Session, Snapshot, Start,
+    AttemptId, Changes, Ending, Launch, Node, Order, Report, RunHistory, Session, Snapshot, Start, Wanted,
 };
 use neap_spec::{Cause, Manifest, ManifestFile, Name, Nodes, Period, RunId, State, Time, TraceEntry};
 
@@ -85,6 +85,11 @@ impl Rig {
 
     /// Forgets all that is not stored.
     pub fn restart(&mut self) {
+        self.restart_hearing_of(None);
+    }
+
+    /// With a success that the runner has held meanwhile.
+    pub fn restart_hearing_of(&mut self, succeeded: Option<AttemptId>) {
         let live = self.stored.runs.values().filter(|run| !run.state.has_ended());
         self.core = Core::restore(Snapshot {
             queues: self.stored.queues.values().flatten().cloned().collect(),
@@ -110,11 +115,50 @@ impl Rig {
                 .filter_map(|(key, took)| Some((*key, (*took)?)))
                 .collect(),
             runs: live.map(|run| self.history(run.id)).collect(),
+            bookings: self.stored.bookings.values().flatten().cloned().collect(),
             last_run: self.stored.runs.keys().last().map_or(0, |id| id.0),
             tenancy: Default::default(),
         });
         self.nodes.iter().for_each(|node| self.core.report(Report::Node(node.clone()), self.now));
-        self.settle();
+        let Some(Order::Adopt(wanted)) = self.core.take_effects().orders.pop() else {
+            panic!("it must adopt")
+        };
+        assert!(self.running.keys().all(|id| wanted.iter().any(|wanted| wanted.launch.attempt == *id)));
+        for Wanted { launch, is_in_doubt, .. } in wanted {
+            let id = launch.attempt;
+            let report = match self.running.contains_key(&id) {
+                true => Report::Started(id, Start { at: self.now, pid: 1 }),
+                false if launch.session != self.nodes[0].session => {
+                    Report::Ended(id, Ending::without_exit(Cause::Lost, None, self.now))
+                }
+                false if is_in_doubt => Report::NeverStarted(id),
+                false => panic!("{id} is wanted, and was never ordered"),
+            };
+            self.core.report(report, self.now);
+        }
+        match succeeded {
+            Some(id) => self.end(id, Some(0), None),
+            None => self.settle(),
+        }
+    }
+
+    /// A task succeeds, and the server dies before that is committed, but after it has passed on any booked starts.
+    /// Returns how many of those there were.
+    pub fn crash_after(&mut self, id: AttemptId) -> usize {
+        let ending = Ending { start: None, at: self.now, exit_code: Some(0), cause: None, message: None };
+        self.core.report(Report::Ended(id, ending), self.now);
+        self.core.settle(self.now);
+        let starts = self.core.take_booked_starts();
+        let count = starts.len();
+        starts.into_iter().for_each(|order| self.obey(order));
+        count
+    }
+
+    /// Every task dies with the machine.
+    pub fn reboot(&mut self) {
+        self.running.clear();
+        self.nodes.iter_mut().for_each(|node| node.session.0 += 1);
+        self.restart();
     }
 
     pub fn report(&mut self, report: Report) {
@@ -125,8 +169,19 @@ impl Rig {
     pub fn settle(&mut self) {
         while self.core.settle(self.now) {}
         let effects = self.core.take_effects();
-        let Changes { queues, definitions, pools, cordons, durations, plans, runs, steps, attempts, .. } =
-            effects.changes;
+        let Changes {
+            queues,
+            definitions,
+            pools,
+            cordons,
+            durations,
+            plans,
+            runs,
+            steps,
+            attempts,
+            bookings,
+            ..
+        } = effects.changes;
         self.stored.queues.extend(queues);
         self.stored.definitions.extend(definitions);
         self.stored.pools.extend(pools);
@@ -136,26 +191,30 @@ impl Rig {
         self.stored.runs.extend(runs);
         self.stored.steps.extend(steps);
         self.stored.attempts.extend(attempts);
-        for order in effects.orders {
-            match order {
-                Order::Adopt(wanted) => {
-                    assert!(wanted.iter().map(|wanted| &wanted.launch.attempt).eq(self.running.keys()))
-                }
-                Order::Start(launch) => {
-                    let id = launch.attempt;
-                    assert!(!self.started.contains(&id), "{id} starts twice");
-                    self.started.push(id);
-                    self.running.insert(id, *launch);
-                    self.core.report(Report::Started(id, Start { at: self.now, pid: 1 }), self.now);
-                }
-                Order::Stop(id, _) if self.told_to_stop.contains(&id) => {}
-                Order::Stop(id, _) => self.told_to_stop.push(id),
-                Order::Release(_) => {}
-            }
-        }
+        self.stored.bookings.extend(bookings);
+        effects.orders.into_iter().for_each(|order| self.obey(order));
         if !self.core.uncommitted().is_empty() {
             self.settle();
         }
+    }
+
+    fn obey(&mut self, order: Order) {
+        match order {
+            Order::Start(launch) => {
+                let id = launch.attempt;
+                assert!(!self.started.contains(&id), "{id} starts twice");
+                self.started.push(id);
+                self.running.insert(id, *launch);
+                self.core.report(Report::Started(id, Start { at: self.now, pid: 1 }), self.now);
+            }
+            Order::Stop(id, _) if self.told_to_stop.contains(&id) => {}
+            Order::Stop(id, _) => self.told_to_stop.push(id),
+            Order::Adopt(_) | Order::Release(_) => {}
+        }
+    }
+
+    pub fn has_bookings(&self) -> bool {
+        self.stored.bookings.values().any(Option::is_some)
     }
 
     pub fn try_apply(&mut self, text: &str) -> Result<(), Refusal> {

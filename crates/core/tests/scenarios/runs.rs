@@ -168,3 +168,29 @@ fn outputs_reach_every_later_step_and_a_later_one_replaces_an_earlier() {
         rig.running[&rig.find("d")].inputs.iter().map(|input| format!("{} from {}", input.path, input.from));
     assert_eq!(inputs.collect::<Vec<_>>(), ["data from r1-3", "raw from r1-1"]);
 }
+
+#[test]
+fn after_a_power_cut_every_task_that_may_have_started_counts_as_lost() {
+    let mut rig = Rig::with_cores(1);
+    let run = rig.job("a", "count: 100");
+    rig.exit("a.0", 0);
+    assert_eq!(rig.crash_after(rig.find("a.1")), 1, "the next start waited for a commit");
+    rig.reboot();
+    assert_eq!(rig.causes(run)[1..], [Some(Cause::Lost); 33]);
+    while let Some(id) = rig.running.keys().next() {
+        rig.end(*id, Some(0), None);
+    }
+    let succeeded = rig.history(run).attempts.into_iter().filter(|one| one.state() == State::Succeeded);
+    let mut tries: Vec<_> = succeeded.map(|one| (one.index, one.number)).collect();
+    tries.sort_unstable();
+    assert!(tries.into_iter().eq((0..100).map(|index| (index, 1 + u32::from((1..34).contains(&index))))));
+}
+
+#[test]
+fn slow_tasks_are_not_booked() {
+    let mut rig = Rig::with_cores(1);
+    rig.job("a", "count: 100");
+    rig.pass("1s");
+    rig.exit("a.0", 0);
+    assert!(!rig.has_bookings());
+}

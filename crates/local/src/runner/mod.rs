@@ -61,6 +61,8 @@ enum Stage {
     Preparing(AbortHandle),
     /// The keeper has it, or the next survey will tell.
     WithKeeper,
+    /// The keeper may have it. If not, it is not to be started.
+    InDoubt,
     Collecting,
     Ended(Ending),
 }
@@ -158,8 +160,11 @@ impl Runner {
 
     fn adopt(&mut self, wanted: Vec<Wanted>) {
         let mut before = std::mem::take(&mut self.tasks);
-        for Wanted { launch, stop } in wanted {
-            let stage = before.remove(&launch.attempt).map_or(Stage::WithKeeper, |task| task.stage);
+        for Wanted { launch, stop, is_in_doubt } in wanted {
+            let stage = match before.remove(&launch.attempt).map(|task| task.stage) {
+                None | Some(Stage::WithKeeper | Stage::InDoubt) if is_in_doubt => Stage::InDoubt,
+                stage => stage.unwrap_or(Stage::WithKeeper),
+            };
             self.tasks.insert(launch.attempt, Task { launch: launch.into(), stop, stage });
         }
     }
@@ -178,8 +183,13 @@ impl Runner {
             match (&self.tasks[&id].stage, kept.remove(&id)) {
                 (Stage::Ended(ending), _) => self.stager.report(Report::Ended(id, ending.clone())),
                 (Stage::Preparing(_) | Stage::Collecting, _) => {}
-                (Stage::WithKeeper, Some(status)) => self.observe(id, status, link),
-                (Stage::WithKeeper, None) => self.start(id, link),
+                (Stage::WithKeeper | Stage::InDoubt, Some(status)) => self.observe(id, status, link),
+                (Stage::InDoubt, None) if self.tasks[&id].launch.session == session => {
+                    self.tasks.remove(&id);
+                    self.stager.report(Report::NeverStarted(id));
+                    continue;
+                }
+                (Stage::WithKeeper | Stage::InDoubt, None) => self.start(id, link),
             }
             if let Some(grace) = self.tasks[&id].stop {
                 self.stop(id, grace, link);
@@ -247,7 +257,7 @@ impl Runner {
                 job.abort();
                 self.end(id, Ending::without_exit(Cause::Cancelled, None, Time::now()));
             }
-            Stage::WithKeeper => link.send(&ToKeeper::Stop(id, grace)),
+            Stage::WithKeeper | Stage::InDoubt => link.send(&ToKeeper::Stop(id, grace)),
             Stage::Collecting | Stage::Ended(_) => {}
         }
     }

@@ -24,6 +24,7 @@ CREATE TABLE plans (run BIGINT PRIMARY KEY, record TEXT NOT NULL);
 -- A step that has no row is waiting.
 CREATE TABLE steps (run BIGINT, step BIGINT, state TEXT NOT NULL, PRIMARY KEY (run, step));
 CREATE TABLE attempts (run BIGINT, serial BIGINT, record TEXT NOT NULL, PRIMARY KEY (run, serial));
+CREATE TABLE bookings (path TEXT PRIMARY KEY, record TEXT NOT NULL);
 
 CREATE TABLE users (path TEXT PRIMARY KEY, record TEXT NOT NULL);
 CREATE TABLE tokens (path TEXT PRIMARY KEY, record TEXT NOT NULL);

@@ -24,6 +24,7 @@ CREATE TABLE plans (run INTEGER PRIMARY KEY, record TEXT NOT NULL);
 -- A step that has no row is waiting.
 CREATE TABLE steps (run BIGINT, step BIGINT, state TEXT NOT NULL, PRIMARY KEY (run, step)) WITHOUT ROWID;
 CREATE TABLE attempts (run BIGINT, serial BIGINT, record TEXT NOT NULL, PRIMARY KEY (run, serial)) WITHOUT ROWID;
+CREATE TABLE bookings (path TEXT PRIMARY KEY, record TEXT NOT NULL);
 
 CREATE TABLE users (path TEXT PRIMARY KEY, record TEXT NOT NULL);
 CREATE TABLE tokens (path TEXT PRIMARY KEY, record TEXT NOT NULL);

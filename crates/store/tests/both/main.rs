@@ -96,6 +96,9 @@ fn live_state_is_loaded_as_it_was_committed(database: &Database) {
     changes.pools.insert(pool.name.clone(), Some(pool.clone()));
     changes.cordons.insert(pool.name.clone(), true);
     changes.durations.extend([(u64::MAX, Some(neap_spec::Period(5))), (1, Some(neap_spec::Period(6)))]);
+    let Attempt { id: first, node, session, .. } = live.attempts[0].clone();
+    let booking = neap_model::Booking { first, step: 0, indexes: 3..9, node, session, made_at: Time(7) };
+    changes.bookings.extend([0, 1].map(|step| ((first.run, step), Some(booking.clone()))));
     store.commit(&changes).unwrap();
 
     (live.attempts[1].phase, live.steps[0], live.run.started_at) =
@@ -103,6 +106,7 @@ fn live_state_is_loaded_as_it_was_committed(database: &Database) {
     let mut changes = Changes { plans: Default::default(), ..creating(&[live.clone()]) };
     changes.queues.insert(dropped.name, None);
     changes.durations.insert(1, None);
+    changes.bookings.insert((first.run, 1), None);
     store.commit(&changes).unwrap();
 
     let mut store = Store::open(&database.location).unwrap();
@@ -113,6 +117,7 @@ fn live_state_is_loaded_as_it_was_committed(database: &Database) {
         pools: vec![pool],
         durations: vec![(u64::MAX, neap_spec::Period(5))],
         runs: vec![live],
+        bookings: vec![booking],
         last_run: 2,
         ..Snapshot::default()
     };
