@@ -25,18 +25,10 @@ pub(crate) struct Groups {
     awaiting_room: BTreeSet<crate::Ticket>,
     awaiting_group: BTreeSet<(Group, crate::Ticket)>,
     woken: Vec<crate::Ticket>,
-    barriers: BTreeMap<Group, Barrier>,
-}
-
-/// Keeps a group's newcomers off a node, or off its rack, so that it clears for a request that `away` keeps off all.
-struct Barrier {
-    ask: usize,
-    node: usize,
-    label: String,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Demand {
+pub(crate) enum Demand {
     AtMost(u32),
     None,
     /// As `None`, for the sake of a request that waits.
@@ -46,11 +38,12 @@ enum Demand {
 }
 
 /// One rule of one part, with the count of its group at each value of its label.
+#[derive(Clone)]
 pub(crate) struct Check<'a> {
-    group: Group,
-    label: &'a str,
-    demand: Demand,
-    counts: FxHashMap<&'a str, u32>,
+    pub group: Group,
+    pub label: &'a str,
+    pub demand: Demand,
+    pub counts: FxHashMap<&'a str, u32>,
 }
 
 pub(crate) fn memberships(
@@ -68,7 +61,7 @@ pub(crate) fn memberships(
 }
 
 impl<'a> Check<'a> {
-    fn count(&self, node: &Node) -> Option<u32> {
+    pub fn count(&self, node: &Node) -> Option<u32> {
         node.label(self.label).map(|value| self.counts.get(value).copied().unwrap_or(0))
     }
 
@@ -81,15 +74,33 @@ impl<'a> Check<'a> {
         }
     }
 
+    /// As `allows` is false, but for `near`, which a task that is placed later may satisfy.
+    pub fn forbids(&self, node: &Node) -> bool {
+        self.demand != Demand::Some && !self.allows(node)
+    }
+
+    /// Whether what it says of one node is independent of what is placed on the others.
+    pub fn ties_no_nodes(&self) -> bool {
+        matches!(self.demand, Demand::Fewest | Demand::Barred)
+            || (self.label == "node" && self.demand != Demand::Some)
+    }
+
+    pub fn forget_the_shunned(&mut self) {
+        if self.demand == Demand::None {
+            self.counts.clear();
+        }
+    }
+
     /// How much it would rather have another node.
     pub fn crowding(&self, node: &Node) -> u32 {
         if self.demand == Demand::Fewest { self.count(node).unwrap_or(u32::MAX >> 8) } else { 0 }
     }
 
-    pub fn add(&mut self, groups: &[Group], node: &'a Node) {
+    pub fn add(&mut self, groups: &[Group], node: &'a Node, change: i32) {
         let counts = self.demand != Demand::Barred && groups.contains(&self.group);
         if let Some(value) = node.label(self.label).filter(|_| counts) {
-            *self.counts.entry(value).or_default() += 1;
+            let count = self.counts.entry(value).or_default();
+            *count = count.saturating_add_signed(change);
         }
     }
 
@@ -120,14 +131,9 @@ impl Groups {
         }
     }
 
-    fn wake(&mut self, group: &Group) {
+    pub fn wake(&mut self, group: &Group) {
         let range = (group.clone(), crate::Ticket::FIRST)..=(group.clone(), crate::Ticket::LAST);
         self.woken.extend(self.awaiting_group.extract_if(range, |_| true).map(|(_, ticket)| ticket));
-    }
-
-    pub fn lift_barriers(&mut self, ask: usize) {
-        let lifted: Vec<_> = self.barriers.extract_if(.., |_, barrier| barrier.ask == ask).collect();
-        lifted.iter().for_each(|(group, _)| self.wake(group));
     }
 }
 
@@ -146,7 +152,7 @@ impl Scheduler {
     }
 
     pub(crate) fn checks<'a>(&'a self, ask: &'a Ask, part: usize) -> Vec<Check<'a>> {
-        let barriers = self.barriers(ask, part);
+        let barriers = self.barriers_against(ask, part);
         let part = &ask.request.parts[part];
         let Some(placement) = &part.placement else { return Vec::new() };
         let (own, tenant) = (Group::Step(ask.request.ticket.run, part.step), self.tree.tenant(ask.lane));
@@ -184,57 +190,19 @@ impl Scheduler {
         rules.into_iter().map(check).chain(barriers).collect()
     }
 
-    fn barriers<'a>(&'a self, ask: &'a Ask, part: usize) -> impl Iterator<Item = Check<'a>> {
-        let groups = if self.groups.barriers.is_empty() { Vec::new() } else { self.memberships(ask, part) };
-        groups.into_iter().filter_map(move |group| {
-            let Barrier { ask: owner, node, label } = self.groups.barriers.get(&group)?;
-            let (owner, value) = (&self.asks[*owner], self.cluster.nodes[*node].spec.label(label)?);
-            let is_exempt = std::ptr::eq(ask, owner) || self.outranks(ask, owner);
-            (!is_exempt).then(|| Check {
-                group,
-                label,
-                demand: Demand::Barred,
-                counts: [(value, 1)].into_iter().collect(),
-            })
-        })
-    }
-
-    /// Around the node with the fewest tasks in its way. One that is behind a barrier raises none, so none wait for each other.
-    fn barriers_for(&self, id: usize, checks: &[Check]) -> Vec<(Group, Barrier)> {
-        if checks
-            .iter()
-            .any(|check| check.demand == Demand::Barred || self.groups.barriers.contains_key(&check.group))
-        {
-            return Vec::new();
-        }
-        let shunning = || checks.iter().filter(|check| check.demand == Demand::None);
-        let spec = |node: &usize| &self.cluster.nodes[*node].spec;
-        let may_clear = |node: &usize| {
-            checks.iter().all(|check| check.demand == Demand::None || check.allows(spec(node)))
-        };
-        let in_the_way = |node: &usize| shunning().filter_map(|check| check.count(spec(node))).sum::<u32>();
-        let node = shunning()
-            .next()
-            .and_then(|_| self.usable_nodes(&self.asks[id]).filter(may_clear).min_by_key(in_the_way));
-        let barrier = |check: &Check| {
-            Some((check.group.clone(), Barrier { ask: id, node: node?, label: check.label.into() }))
-        };
-        shunning().filter_map(barrier).collect()
-    }
-
     /// Takes a request out of the line, since every node that has room for it breaks one of its rules.
     pub(crate) fn park(&mut self, id: usize) {
         let ask = &self.asks[id];
         let checks: Vec<_> = (0..ask.classes.len()).map(|part| self.checks(ask, part)).collect();
-        let nodes = || self.classes.tiers(ask.classes[0]).iter().flat_map(|tier| tier.iter());
         let room_may_help = checks.len() > 1
-            || nodes().any(|node| checks[0].iter().all(|check| check.allows(&self.cluster.nodes[node].spec)));
-        let barriers = if room_may_help { Vec::new() } else { self.barriers_for(id, &checks[0]) };
+            || self
+                .nodes_for(ask, 0)
+                .any(|node| checks[0].iter().all(|check| check.allows(&self.cluster.nodes[node].spec)));
         let (ticket, groups): (_, Vec<_>) =
             (ask.request.ticket, checks.into_iter().flatten().map(|check| check.group).collect());
         self.groups.awaiting_room.extend(room_may_help.then_some(ticket));
         self.groups.awaiting_group.extend(groups.into_iter().map(|group| (group, ticket)));
-        self.groups.barriers.extend(barriers);
+        self.raise_barriers(id);
         self.change_ask(id, |ask| ask.is_parked = true);
     }
 
@@ -255,8 +223,8 @@ impl Scheduler {
     }
 
     pub(crate) fn unpark_all(&mut self) {
-        let Groups { awaiting_room, awaiting_group, woken, barriers, .. } = &mut self.groups;
-        barriers.clear();
+        let Groups { awaiting_room, awaiting_group, woken, .. } = &mut self.groups;
+        self.barriers.clear();
         woken.extend(
             std::mem::take(awaiting_room)
                 .into_iter()

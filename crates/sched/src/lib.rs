@@ -11,6 +11,8 @@
 //! A request that would be overtaken *reserves* room, which short tasks may fill meanwhile (`reserve`).
 //! One that has a right to others' room has them evicted, and is *promised* it (`preempt`).
 
+mod arrange;
+mod barriers;
 mod bits;
 mod choose;
 mod classes;
@@ -113,6 +115,7 @@ pub struct Scheduler {
     tickets: FxHashMap<Ticket, usize>,
     holds: holds::Holds,
     groups: constraints::Groups,
+    barriers: barriers::Barriers,
     reservations: reserve::Reservations,
     promises: promise::Promises,
     review: preempt::Review,

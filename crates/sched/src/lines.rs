@@ -64,6 +64,7 @@ pub(crate) struct Ask {
     pub reservation: Option<usize>,
     /// No room could be reserved for it, and there is no use in trying before this.
     pub reserves_from: Time,
+    pub turns_given_up: u8,
 }
 
 /// One user's requests in one queue.
@@ -184,6 +185,7 @@ impl Scheduler {
                 is_parked: false,
                 reservation,
                 reserves_from,
+                turns_given_up: 0,
             });
             self.tickets.insert(ticket, id);
             id
@@ -245,8 +247,8 @@ impl Scheduler {
         if is_filed != was_filed {
             self.file(id, is_filed);
         }
-        if waits < waited && self.asks[id].request.parts[0].placement.is_some() {
-            self.groups.lift_barriers(id);
+        if waits < waited && !self.barriers.is_empty() {
+            self.lift_barriers(id);
         }
         let mut next = Some(lane).filter(|_| waits != waited);
         while let Some(branch) = next.map(|id| &mut self.tree.branches[id]) {

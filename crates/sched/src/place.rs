@@ -18,6 +18,7 @@ const SPREAD_SAMPLE: usize = 256;
 pub(crate) type Places = SmallVec<[(usize, usize); 1]>;
 
 /// An arrangement as it is being made.
+#[derive(Clone)]
 pub(crate) struct Draft<'a> {
     scheduler: &'a Scheduler,
     pub ask: &'a Ask,
@@ -53,6 +54,25 @@ impl<'a> Draft<'a> {
         self.rules.iter().any(|(_, checks)| !checks.is_empty())
     }
 
+    /// As if the tasks that it must keep away from had all gone.
+    pub fn without_the_shunned(mut self) -> Self {
+        self.rules.iter_mut().flat_map(|(_, checks)| checks).for_each(Check::forget_the_shunned);
+        self
+    }
+
+    pub fn checks(&self, part: usize) -> &[Check<'a>] {
+        self.rules.get(part).map_or(&[], |(_, checks)| checks)
+    }
+
+    pub fn has_only_rules_by_node(&self) -> bool {
+        self.rules.iter().flat_map(|(_, checks)| checks).all(Check::ties_no_nodes)
+    }
+
+    /// Whether placing its members one by one may fail where another order would not.
+    pub fn is_intricate(&self) -> bool {
+        self.ask.classes.len() > 1 || self.has_rules()
+    }
+
     pub fn size(&self, part: usize) -> Vector {
         self.scheduler.classes.all[self.ask.classes[part]].size
     }
@@ -68,9 +88,33 @@ impl<'a> Draft<'a> {
         checks.iter().find(|check| !check.allows(node) && !is_first_of_its_kind(check, own))
     }
 
+    /// Whether it would break a rule there that no later member could mend.
+    pub fn is_ruled_out(&self, part: usize, node: usize) -> bool {
+        self.checks(part).iter().any(|check| check.forbids(&self.scheduler.cluster.nodes[node].spec))
+    }
+
     pub fn crowding(&self, part: usize, node: usize) -> u32 {
-        let checks = self.rules.get(part).into_iter().flat_map(|(_, checks)| checks);
-        checks.map(|check| check.crowding(&self.scheduler.cluster.nodes[node].spec)).sum()
+        self.checks(part).iter().map(|check| check.crowding(&self.scheduler.cluster.nodes[node].spec)).sum()
+    }
+
+    pub fn put(&mut self, part: usize, node: usize) {
+        self.taken.insert(node, self.need(part, node));
+        self.places.push((part, node));
+        self.count(part, node, 1);
+    }
+
+    /// Undoes the latest `put`.
+    pub fn take_back(&mut self) {
+        let Some((part, node)) = self.places.pop() else { return };
+        let size = self.size(part);
+        self.taken.entry(node).and_modify(|taken| *taken -= size);
+        self.count(part, node, -1);
+    }
+
+    fn count(&mut self, part: usize, node: usize, change: i32) {
+        let own = self.rules.get(part).map(|(own, _)| own.clone()).unwrap_or_default();
+        let checks = self.rules.iter_mut().flat_map(|(_, checks)| checks);
+        checks.for_each(|check| check.add(&own, &self.scheduler.cluster.nodes[node].spec, change));
     }
 
     /// Has `pick` place each member in turn, the largest first. Fails with the places found so far.
@@ -94,28 +138,28 @@ impl<'a> Draft<'a> {
             parts.into_iter().flat_map(|part| (0..self.ask.request.parts[part].count).map(move |_| part))
         {
             let Some(node) = pick(&self, part) else { return Err(self.places) };
-            self.taken.insert(node, self.need(part, node));
-            self.places.push((part, node));
-            let own = self.rules.get(part).map(|(own, _)| own.clone()).unwrap_or_default();
-            let checks = self.rules.iter_mut().flat_map(|(_, checks)| checks);
-            checks.for_each(|check| check.add(&own, &self.scheduler.cluster.nodes[node].spec));
+            self.put(part, node);
         }
         Ok(self.places)
     }
 
-    /// As `complete`. The first members of a mixed gang may take what only later ones could use, or settle
-    /// where those cannot join them, so one that fails is tried again with each member on the roomiest node.
-    pub fn complete_or_loosen(
+    /// As `complete`. The first members of a mixed gang may take what only later ones could use, or settle where
+    /// those cannot join them. So one that fails is tried with each member on the roomiest node, and then searched for.
+    pub fn complete_somehow<I: Iterator<Item = (usize, Vector)>>(
         self,
         mut pick: impl FnMut(&Self, usize) -> Option<usize>,
+        hosts: impl Fn(usize) -> I,
     ) -> Result<Places, Places> {
         let (scheduler, ask, has_rules) = (self.scheduler, self.ask, self.has_rules());
+        let is_intricate = self.is_intricate();
         self.complete(&mut pick).or_else(|places| {
-            if places.is_empty() || (ask.classes.len() == 1 && !has_rules) {
+            if places.is_empty() || !is_intricate {
                 return Err(places);
             }
-            let draft = Self { is_loose: true, ..Self::new(scheduler, ask) };
-            if has_rules { draft } else { draft.without_rules() }.complete(pick).map_err(|_| places)
+            let draft = Self::new(scheduler, ask);
+            let draft = if has_rules { draft } else { draft.without_rules() };
+            let loosely = Self { is_loose: true, ..draft.clone() }.complete(pick);
+            loosely.ok().or_else(|| draft.search(hosts)).ok_or(places)
         })
     }
 
@@ -126,8 +170,11 @@ impl<'a> Draft<'a> {
 
     /// Places the members on room that anybody may take now.
     pub fn on_available_room(self, start: usize) -> Result<Places, Places> {
-        let Scheduler { classes, cluster, .. } = self.scheduler;
-        self.complete_or_loosen(|draft, part| {
+        let (Scheduler { classes, cluster, .. }, ask) = (self.scheduler, self.ask);
+        let hosts = |part: usize| {
+            classes.all[ask.classes[part]].nodes.iter().map(|node| (node, cluster.nodes[node].available()))
+        };
+        let pick = |draft: &Self, part: usize| {
             let (class, placement) =
                 (draft.ask.classes[part], draft.ask.request.parts[part].placement.as_deref());
             let spreads = placement.is_some_and(|placement| !placement.spread.is_empty());
@@ -161,7 +208,8 @@ impl<'a> Draft<'a> {
                 }
                 best.map(|(_, node)| node)
             })
-        })
+        };
+        self.complete_somehow(pick, hosts)
     }
 
     /// Whether places that were chosen earlier still keep its rules.
@@ -179,6 +227,11 @@ impl<'a> Draft<'a> {
 }
 
 impl Scheduler {
+    /// The nodes that a part's rule allows, the preferred ones first.
+    pub(crate) fn nodes_for(&self, ask: &Ask, part: usize) -> impl Iterator<Item = usize> + use<'_> {
+        self.classes.tiers(ask.classes[part]).iter().flat_map(|tier| tier.iter())
+    }
+
     /// What each node of an arrangement has to hold.
     pub(crate) fn needs(&self, ask: &Ask, places: &Places) -> Vec<(usize, Vector)> {
         let mut needs = std::collections::BTreeMap::<_, Vector>::new();

@@ -209,10 +209,10 @@ impl Scheduler {
         }
     }
 
-    pub(crate) fn usable_nodes(&self, ask: &Ask) -> impl Iterator<Item = usize> {
+    fn usable_nodes(&self, ask: &Ask) -> impl Iterator<Item = usize> {
         let class = ask.classes[0];
-        let nodes = self.classes.tiers(class).iter().flat_map(|tier| tier.iter());
-        nodes.filter(move |node| self.classes.all[class].size.fits_in(&self.cluster.nodes[*node].size))
+        self.nodes_for(ask, 0)
+            .filter(move |node| self.classes.all[class].size.fits_in(&self.cluster.nodes[*node].size))
     }
 
     fn holders(&self, ask: &Ask, full_queue: Option<usize>) -> Vec<Holder> {

@@ -79,3 +79,30 @@ fn a_mixed_gang_that_packing_would_not_fit_starts_all_the_same() {
         assert_eq!([rig.nodes_of("a").join(" "), rig.nodes_of("b").join(" ")].join(", "), expected);
     }
 }
+
+/// Only 5 + 3 + 2 and 4 + 3 + 3 fill two nodes of 10, and neither packing nor spreading finds that.
+const PUZZLE: &str = "steps: {a: {run: x, cpu: 5, gang: g}, b: {run: x, cpu: 4, gang: g}, \
+                      c: {run: x, cpu: 3, count: 3, gang: g}, d: {run: x, cpu: 2, gang: g}}";
+
+#[test]
+fn a_gang_that_fits_in_only_one_arrangement_starts_reserves_and_preempts_in_it() {
+    let nodes = || Rig::with_nodes("{kind: Nodes, name: n, count: 2, cpu: 10, memory: 64Gi}");
+    let is_arranged = |rig: &Rig| rig.nodes_of("a").len() == 1 && rig.nodes_of("a") == rig.nodes_of("d");
+    let mut idle = nodes();
+    idle.workflow(PUZZLE);
+    assert!(is_arranged(&idle));
+
+    let mut busy = nodes();
+    busy.job("first", "count: 20");
+    busy.workflow(PUZZLE);
+    busy.job("later", "count: 100");
+    (0..20).for_each(|index| busy.exit(&format!("first.{index}"), 0));
+    assert!(is_arranged(&busy));
+
+    let mut taken = nodes();
+    taken.job("first", "count: 20");
+    taken.workflow(&format!("priority: 1, {PUZZLE}"));
+    taken.pass("11s");
+    taken.obey_stops();
+    assert!(is_arranged(&taken));
+}

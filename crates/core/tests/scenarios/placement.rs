@@ -145,3 +145,24 @@ fn a_stream_of_tagged_tasks_does_not_starve_one_that_keeps_away_from_them() {
     rig.cancel(shy);
     assert_eq!(rig.running(), ["first", "later"]);
 }
+
+#[test]
+fn tagged_tasks_that_keep_coming_starve_neither_a_gang_nor_a_large_task_that_keeps_away_from_them() {
+    for (shy, members) in
+        [("count: 2, gang: true, placement: {unique: node,", 2), ("cpu: 4, placement: {", 1)]
+    {
+        let mut rig = Rig::with_nodes("{kind: Nodes, name: n, count: 3, cpu: 4, memory: 16Gi}");
+        rig.job("first", "count: 3, placement: {tags: t, unique: node}");
+        rig.job("shy", &format!("{shy} away: {{t: node}}}}"));
+        rig.job("later", "count: 1000, placement: {tags: t, strategy: spread}");
+        for _ in 0..20 {
+            if rig.nodes_of("shy").is_empty() {
+                rig.pass("1s");
+                rig.end(*rig.running.keys().next().unwrap(), Some(0), None);
+            }
+        }
+        let taken = rig.nodes_of("shy");
+        assert_eq!(taken.len(), members, "{shy}");
+        assert!(rig.nodes_of("later").iter().all(|node| !taken.contains(node)));
+    }
+}

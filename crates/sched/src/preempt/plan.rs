@@ -64,8 +64,7 @@ impl Scheduler {
                 planner.queue_shortage(full)
             })?;
         }
-        let places =
-            Draft::new(self, ask).complete(|draft, part| planner.pick_node(draft, part, start)).ok()?;
+        let places = planner.place(start)?;
         let needs = self.needs(ask, &places);
         let is_short = |planner: &Planner| {
             planner.full_queue().is_some()
@@ -199,11 +198,7 @@ impl Planner<'_> {
             return Some(());
         }
         let may_go = |planner: &Self, id: &usize, short: &Vector| {
-            let hold = planner.hold(*id);
-            planner.is_weaker(hold.lane, hold.priority, &hold.size, true)
-                && !hold.is_leaving
-                && hold.size.meets(short)
-                && !planner.gone.contains(id)
+            planner.may_go(*id) && planner.hold(*id).size.meets(short)
         };
         let candidates: SmallVec<[_; 16]> =
             holds.filter(|id| self.may_evict && may_go(self, id, &short)).collect();
@@ -257,6 +252,42 @@ impl Planner<'_> {
         over
     }
 
+    /// A place for each member, with its victims added.
+    fn place(&mut self, start: usize) -> Option<Places> {
+        let (scheduler, ask, earlier) = (self.scheduler, self.ask, self.victims.clone());
+        let draft = Draft::new(scheduler, ask);
+        let is_intricate = draft.is_intricate();
+        match draft.complete(|draft, part| self.pick_node(draft, part, start)) {
+            Ok(places) => return Some(places),
+            Err(places) if places.is_empty() || !is_intricate => return None,
+            Err(_) => self.set_victims(earlier),
+        }
+        let hosts =
+            |part| scheduler.nodes_for(ask, part).take(SEARCHED).map(|node| (node, self.most_room(node)));
+        let places = Draft::new(scheduler, ask).search(hosts)?;
+        scheduler.needs(ask, &places).into_iter().try_for_each(|(node, need)| self.free_node(node, need))?;
+        Some(places)
+    }
+
+    /// What a node would have free if all its weaker tasks went.
+    fn most_room(&self, node: usize) -> Vector {
+        let state = &self.scheduler.cluster.nodes[node];
+        let weaker = state.holds.iter().filter(|id| self.may_evict && self.may_go(**id));
+        state.size - self.node_shortage(node, state.size) + weaker.map(|id| self.hold(*id).size).sum()
+    }
+
+    fn free_node(&mut self, node: usize, need: Vector) -> Option<()> {
+        let holds = self.scheduler.cluster.nodes[node].holds.iter().copied();
+        self.free(holds, |planner| planner.node_shortage(node, need))
+    }
+
+    fn may_go(&self, id: usize) -> bool {
+        let hold = self.hold(id);
+        self.is_weaker(hold.lane, hold.priority, &hold.size, true)
+            && !hold.is_leaving
+            && !self.gone.contains(&id)
+    }
+
     /// The node where a member costs the least, with its victims added.
     fn pick_node(&mut self, draft: &Draft, part: usize, start: usize) -> Option<usize> {
         let Scheduler { cluster, classes, tree, holds, .. } = self.scheduler;
@@ -291,11 +322,7 @@ impl Planner<'_> {
         for node in
             likely.chain(others).filter(|node| seen.insert(*node) && draft.broken_rule(part, *node).is_none())
         {
-            let need = draft.need(part, node);
-            if self
-                .free(cluster.nodes[node].holds.iter().copied(), |planner| planner.node_shortage(node, need))
-                .is_none()
-            {
+            if self.free_node(node, draft.need(part, node)).is_none() {
                 continue;
             }
             if self.victims.len() == earlier.len() {

@@ -29,6 +29,8 @@ pub(crate) const FEW_RESERVATIONS: usize = 4;
 const SAMPLE: usize = 16;
 /// A reservation looks for better nodes no sooner than this, in case it waits on a task that never ends.
 const REPLAN: Period = Period::seconds(10);
+/// A reservation whose start is still unknown after this long may have to give up its turn, for as long again.
+const STUCK: Period = Period::seconds(3600);
 /// In a queue that runs more tasks than this, room frees so quickly that it is not worth forecasting.
 const FORECAST_HOLDS: usize = 128;
 
@@ -75,10 +77,34 @@ impl Scheduler {
             && at <= self.now
         {
             self.reservations.replans.pop_first();
+            if self.is_stuck_in_the_way(id) {
+                let ask = self.reservations.all[id].ask;
+                self.drop_reservation(id);
+                let ask = &mut self.asks[ask];
+                (ask.reserves_from, ask.turns_given_up) = (self.now + STUCK, ask.turns_given_up + 1);
+                continue;
+            }
             self.choose_nodes(id);
             self.reservations.dirty.insert(id);
             self.plan_again_later(id);
         }
+    }
+
+    /// Whether it has long waited for tasks that may never end, while another request may not reserve because of it.
+    fn is_stuck_in_the_way(&self, id: usize) -> bool {
+        let reservation = &self.reservations.all[id];
+        let own = &self.asks[reservation.ask];
+        // Its patience doubles each time, or two that are only slow would take turns for ever.
+        let is_stuck =
+            !reservation.start.1 && reservation.made_at + Period(STUCK.0 << own.turns_given_up) <= self.now;
+        let is_kept_out = |ask: &Ask| {
+            let is_neighbour = self.tree.work(ask.lane) == self.tree.work(own.lane);
+            ask.reservation.is_none()
+                && (self.has_most_reservations() || is_neighbour && !self.is_within_budget(ask))
+        };
+        is_stuck
+            && reservation.is_budgeted
+            && self.first(ROOT, &self.classes.possible.without(&self.classes.fitting), is_kept_out).is_some()
     }
 
     /// Called before `next` is granted. Returns whether some request ahead of it has reserved room instead.
@@ -314,7 +340,7 @@ impl Scheduler {
         };
         // For each part, its candidates with their tiers, and when each would have room for one more member.
         let mut candidates = vec![None::<Vec<_>>; ask.classes.len()];
-        let places = Draft::new(self, ask).complete_or_loosen(|draft, part| {
+        let pick = |draft: &Draft, part: usize| {
             if draft.places.is_empty() {
                 candidates.fill(None);
             }
@@ -344,7 +370,13 @@ impl Scheduler {
                 .filter(|(node, _, at)| at.is_some() && draft.broken_rule(part, *node).is_none());
             let tightness = |node: usize| draft.tightness(part, node, self.cluster.nodes[node].size);
             open.min_by_key(|(node, rank, at)| (tightness(*node), *at, *rank)).map(|(node, ..)| *node)
-        });
+        };
+        let hosts = |part| {
+            let nodes = self.nodes_for(ask, part).map(|node| (node, &self.cluster.nodes[node]));
+            let open = nodes.filter(|(_, state)| state.reservation.is_none_or(|owner| owner == id));
+            open.map(|(node, state)| (node, state.size - state.promised))
+        };
+        let places = Draft::new(self, ask).complete_somehow(pick, hosts);
         if let Some(places) = places.ok().filter(|places| *places != reservation.places) {
             self.set_places(id, places);
         }
@@ -446,6 +478,7 @@ impl Scheduler {
     fn give_up(&mut self, id: usize) {
         let ask = self.reservations.all[id].ask;
         self.drop_reservation(id);
+        self.raise_barriers(ask);
         self.asks[ask].reserves_from = self.now + if self.has_reserved_nodes() { Period(1) } else { REPLAN };
     }
 

@@ -175,7 +175,12 @@ fn whatever_could_run_on_an_empty_cluster_does_in_the_end() {
             hold_demand_fixed(&mut world, 1);
         }
         for (ticket, (job, request, _)) in &world.waiting {
-            assert!(ticket.role == Role::Gang || !world.fits(job, request), "{ticket:?}");
+            let fits = match ticket.role {
+                // Trying every arrangement on a large cluster would never end.
+                Role::Gang => world.nodes.len() < 10 && world.gang_fits_alone(job, request),
+                _ => world.fits(job, request),
+            };
+            assert!(!fits, "{request:?}");
             assert!(matches!(
                 world.scheduler.blocked(*ticket),
                 Some(Blocked::Nodes { .. } | Blocked::Limit { .. })

@@ -1,6 +1,6 @@
 //! The rules, written the slow and obvious way: everything is recounted from the books each time.
 
-use neap_sched::{Job, Request};
+use neap_sched::{Job, Part, Request};
 use neap_spec::{Limit, Node, QueuePath, Resources};
 
 use crate::world::{Task, World};
@@ -60,6 +60,30 @@ impl World {
     pub fn fits(&self, job: &Job, request: &Request) -> bool {
         self.is_within_limits(job, &request.parts[0].resources)
             && self.nodes.iter().any(|node| self.has_room(node, request, 0))
+    }
+
+    /// By trying every node for every member, on an empty cluster.
+    pub fn gang_fits_alone(&self, job: &Job, request: &Request) -> bool {
+        let members: Vec<_> =
+            request.parts.iter().flat_map(|part| (0..part.count).map(move |_| part)).collect();
+        let holds = |node: &Node, here: Vec<&Part>| {
+            let keeps_rules = |part: &&Part| {
+                let placement = part.placement.as_ref().unwrap();
+                placement.nodes.required.mismatches(node).count() == 0
+                    && (placement.max_per.is_empty()
+                        || here.iter().filter(|other| other.step == part.step).count() == 1)
+            };
+            here.iter().all(keeps_rules) && sum(here.iter().map(|part| &part.resources)).fits_in(&node.size)
+        };
+        let nodes = self.nodes.len();
+        let works = |digits: usize| {
+            let on = |node| {
+                (0..).zip(&members).filter(move |(member, _)| digits / nodes.pow(*member) % nodes == node)
+            };
+            (0..nodes).all(|node| holds(&self.nodes[node], on(node).map(|(_, part)| *part).collect()))
+        };
+        self.is_within_limits(job, &sum(members.iter().map(|part| &part.resources)))
+            && (0..nodes.pow(members.len() as u32)).any(works)
     }
 
     /// Whether hierarchical dominant-resource fairness allows the next task to be in this queue: at each
