@@ -87,7 +87,7 @@ impl LiveRun {
             .steps
             .iter()
             .all(|step| self.steps[*step].unmet == 0 && !self.steps[*step].is_abandoned);
-        if self.gangs[gang].round == Round::NotAsked && is_ready && !self.is_held {
+        if self.gangs[gang].round == Round::NotAsked && is_ready && self.held_at.is_none() {
             self.gangs[gang].round = Round::Asked;
             outside.scheduler.ask(self.gang_request(gang, &outside.durations));
         }

@@ -3,11 +3,13 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use neap_spec::{Name, Order, Queue, QueuePath, RunId, State, Time};
+use neap_spec::{Name, Order, Queue, QueuePath, Resources, RunId, State, Time};
 use rustc_hash::FxHashMap;
 
 use crate::run::LiveRun;
-use crate::{Core, Refusal};
+use crate::{Core, Holder, Refusal};
+
+const NAMED_HOLDERS: usize = 3;
 
 #[derive(Default)]
 pub(crate) struct Gate {
@@ -20,6 +22,8 @@ pub(crate) struct Gate {
 }
 
 type Entry = (Reverse<i32>, RunId);
+/// The line of a held run, and its entry there.
+pub(crate) type Place = (Option<Name>, Entry);
 
 struct Line {
     /// When it began, or last had a run let through.
@@ -27,37 +31,46 @@ struct Line {
     runs: BTreeSet<Entry>,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) struct Counts {
     /// Let through, whether or not they have got room yet.
     pub active: u32,
     /// Not started.
     waiting: u32,
+    /// That are ready, in runs that have not been let through.
+    pub held_tasks: u64,
 }
 
 impl Counts {
     pub fn of(run: &LiveRun) -> Self {
+        let ready = run.steps.iter().filter(|step| step.unmet == 0);
         let is_live = !run.record.state.has_ended();
         Self {
-            active: u32::from(is_live && !run.is_held),
+            active: u32::from(is_live && run.held_at.is_none()),
             waiting: u32::from(run.record.state == State::Waiting),
+            held_tasks: if is_live && run.held_at.is_some() {
+                ready.map(|step| u64::from(step.unsettled)).sum()
+            } else {
+                0
+            },
         }
     }
 }
 
 impl Gate {
-    fn counts(&self, queue: &QueuePath) -> Counts {
+    pub fn counts(&self, queue: &QueuePath) -> Counts {
         self.counts.get(queue).copied().unwrap_or_default()
     }
 
     pub fn recount(&mut self, queue: &QueuePath, before: Counts, after: Counts) {
-        if (before.active, before.waiting) != (after.active, after.waiting) {
+        if before != after {
             self.may_open |= after.active < before.active;
             for queue in queue.lineage() {
                 let counts = self.counts.entry(queue).or_default();
                 *counts = Counts {
                     active: counts.active + after.active - before.active,
                     waiting: counts.waiting + after.waiting - before.waiting,
+                    held_tasks: counts.held_tasks + after.held_tasks - before.held_tasks,
                 };
             }
         }
@@ -98,7 +111,7 @@ impl Core {
         limits.find(|(queue, most)| self.gate.counts(queue).active >= *most)
     }
 
-    fn place_of(&self, run: &LiveRun) -> (Option<Name>, Entry) {
+    fn place_of(&self, run: &LiveRun) -> Place {
         let order = run.record.queue.lineage().find_map(|path| self.catalog.queues.get(&path)?.order);
         let priority = if order == Some(Order::Fifo) { 0 } else { run.plan.workflow.priority };
         ((order == Some(Order::Fair)).then(|| run.record.user.clone()), (Reverse(priority), run.record.id))
@@ -107,7 +120,7 @@ impl Core {
     /// How many held runs of its queue come before this one.
     pub(crate) fn held_ahead_of(&self, run: &LiveRun) -> usize {
         let Some(lines) = self.gate.held.get(&run.record.queue) else { return 0 };
-        let (user, entry @ (priority, _)) = self.place_of(run);
+        let (user, entry @ (priority, _)) = run.held_at.clone().unwrap_or_else(|| self.place_of(run));
         let (first, own) = ((priority, RunId(0)), lines.get(&user));
         let (turn, rounds) =
             own.map_or((u64::MAX, 0), |line| (line.turn, line.runs.range(first..entry).count()));
@@ -122,9 +135,8 @@ impl Core {
     pub(crate) fn take_in(&mut self, mut run: LiveRun) {
         let (id, queue) = (run.record.id, run.record.queue.clone());
         let must_wait = self.gate.held.contains_key(&queue) || self.full_gate(&queue).is_some();
-        run.is_held = run.record.state == State::Waiting && must_wait;
-        if run.is_held {
-            let (user, entry) = self.place_of(&run);
+        run.held_at = (run.record.state == State::Waiting && must_wait).then(|| self.place_of(&run));
+        if let Some((user, entry)) = run.held_at.clone() {
             self.gate.turns += 1;
             let new = Line { turn: self.gate.turns, runs: BTreeSet::new() };
             self.gate.held.entry(queue.clone()).or_default().entry(user).or_insert(new).runs.insert(entry);
@@ -138,13 +150,19 @@ impl Core {
     pub(crate) fn let_out(&mut self, id: RunId) {
         let Some(run) = self.runs.remove(&id) else { return };
         self.outside.scheduler.close(id);
-        if run.is_held {
-            // The queue's order may have changed since it was filed.
-            let neap_sched::Job { user, priority, .. } = run.job();
-            for (user, priority) in [(None, 0), (None, priority), (Some(user), priority)] {
-                self.gate.unhold(&run.record.queue, &user, (Reverse(priority), id));
-            }
-        }
+        run.held_at.inspect(|(user, entry)| self.gate.unhold(&run.record.queue, user, *entry));
+    }
+
+    /// The oldest of the runs that have been let through, at or beneath a queue.
+    pub(crate) fn slot_holders(&self, queue: &QueuePath) -> Vec<Holder> {
+        let runs =
+            self.runs.values().filter(|run| run.held_at.is_none() && run.record.queue.is_within(queue));
+        let holder = |run: &LiveRun| {
+            let mut resources = Resources::default();
+            run.attempts.values().for_each(|attempt| resources += &attempt.record.resources);
+            Holder { run: run.record.id, queue: run.record.queue.clone(), resources }
+        };
+        runs.take(NAMED_HOLDERS).map(holder).collect()
     }
 
     /// Lets held runs through as far as the limits now allow, the longest waiting first.
@@ -166,7 +184,7 @@ impl Core {
                 }
                 self.gate.unhold(&queue, &user, entry);
                 self.change(entry.1, |run, outside| {
-                    run.is_held = false;
+                    run.held_at = None;
                     run.ask_for_ready_steps(outside);
                 });
             }

@@ -97,7 +97,8 @@ impl Core {
     }
 
     pub fn queue_status(&self, queue: &QueuePath) -> QueueStatus {
-        self.outside.scheduler.queue_status(queue)
+        let status = self.outside.scheduler.queue_status(queue);
+        QueueStatus { waiting: status.waiting + self.gate.counts(queue).held_tasks, ..status }
     }
 
     pub fn nodes(&self) -> impl Iterator<Item = NodeStatus<'_>> {

@@ -31,7 +31,7 @@ pub(crate) struct LiveRun {
     pub open_steps: usize,
     pub has_outputs: bool,
     /// Its queue has all the running runs that it may, so it asks for nothing yet.
-    pub is_held: bool,
+    pub held_at: Option<crate::gate::Place>,
     /// When the latest of its attempts ended, which may be long before the server heard of it.
     pub last_end: Option<Time>,
 }
@@ -109,7 +109,7 @@ impl LiveRun {
             last_serial: 0,
             open_steps,
             has_outputs,
-            is_held: false,
+            held_at: None,
             last_end: None,
         }
     }
@@ -182,7 +182,7 @@ impl LiveRun {
     pub fn ask(&self, position: usize, tasks: u32, outside: &mut Outside) {
         let step = &self.steps[position];
         let follows_gang = step.gang.is_none_or(|gang| self.gangs[gang].allows_elastic());
-        if tasks > 0 && step.unmet == 0 && follows_gang && !step.is_abandoned && !self.is_held {
+        if tasks > 0 && step.unmet == 0 && follows_gang && !step.is_abandoned && self.held_at.is_none() {
             outside.scheduler.ask(self.request(position, tasks, &outside.durations));
         }
     }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use neap_model::{Plan, Run};
-use neap_sched::{Blocked, Explanation, Job, Rejection, Ticket};
+use neap_sched::{Blocked, Explanation, Holder, Job, Rejection, Ticket};
 use neap_spec::{Name, Period, QueuePath, RunId, Time};
 
 use crate::Core;
@@ -40,6 +40,8 @@ pub struct StepWait {
     pub tasks: u32,
     pub waiting: Waiting,
     pub explanation: Option<Explanation>,
+    /// The runs that have what it waits for.
+    pub holders: Vec<Holder>,
 }
 
 /// What a step waits for, before the scheduler is asked about it.
@@ -65,7 +67,7 @@ impl Core {
                     )
                 }
             };
-            Some(StepWait { step: run.plan.workflow.step(position).0.clone(), tasks, waiting, explanation })
+            Some(self.step_wait(run.plan.workflow.step(position).0.clone(), tasks, waiting, explanation))
         };
         (0..run.steps.len()).filter_map(explain).collect()
     }
@@ -95,7 +97,7 @@ impl Core {
         let explain = |position: usize| {
             let (step, tasks) = (run.plan.workflow.step(position).0.clone(), run.task(position).count());
             if let Some(waiting) = limit.clone() {
-                return Some(StepWait { step, tasks, waiting, explanation: None });
+                return Some(self.step_wait(step, tasks, waiting, None));
             }
             let durations = &self.outside.durations;
             let request = run.steps[position].gang.map_or_else(
@@ -107,18 +109,27 @@ impl Core {
                 .scheduler
                 .explain_new(&job, request)
                 .filter(|found| found.blocked != Blocked::Ready)?;
-            Some(StepWait {
-                step,
-                tasks,
-                waiting: Waiting::Room(explanation.blocked.clone()),
-                explanation: Some(explanation),
-            })
+            Some(self.step_wait(step, tasks, Waiting::Room(explanation.blocked.clone()), Some(explanation)))
         };
         (0..run.steps.len())
             .filter(|position| run.steps[*position].unmet == 0)
             .take(EXPLAINED)
             .filter_map(explain)
             .collect()
+    }
+
+    fn step_wait(
+        &self,
+        step: Name,
+        tasks: u32,
+        waiting: Waiting,
+        explanation: Option<Explanation>,
+    ) -> StepWait {
+        let holders = match &waiting {
+            Waiting::RunLimit { queue, .. } => self.slot_holders(queue),
+            _ => explanation.iter().flat_map(|explanation| explanation.holders.clone()).collect(),
+        };
+        StepWait { step, tasks, waiting, explanation, holders }
     }
 
     fn run_limit(&self, queue: &QueuePath, run: &LiveRun) -> Option<Waiting> {
@@ -150,7 +161,7 @@ impl Core {
                     steps: open.map(|earlier| run.plan.workflow.step(*earlier).0.clone()).collect(),
                 })
             }
-            _ if run.is_held => Wait::Known(self.run_limit(&run.record.queue, run)?),
+            _ if run.held_at.is_some() => Wait::Known(self.run_limit(&run.record.queue, run)?),
             Some((gang, Round::Asked)) => Wait::Room(run.gang_ticket(gang)),
             Some((_, Round::BackingOff(at))) => backoff(at),
             Some((gang, _)) if !run.gangs[gang].allows_elastic() => Wait::Known(Waiting::Gang),

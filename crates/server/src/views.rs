@@ -59,14 +59,13 @@ pub(crate) fn attempt(attempt: &Attempt) -> api::Attempt {
 
 /// `may_see` says whose runs may be named.
 pub(crate) fn wait(
-    StepWait { step, tasks, waiting, explanation }: StepWait,
+    StepWait { step, tasks, waiting, explanation, holders }: StepWait,
     may_see: impl Fn(&QueuePath) -> bool,
 ) -> api::Reason {
     let mut reason = reason(step, State::Waiting, tasks, waiting.to_string(), waiting.hint());
     if let Waiting::RunLimit { ahead, .. } = waiting {
         reason.place = Some(ahead as u64 + 1);
     }
-    let Some(explanation) = explanation else { return reason };
     let holder = |holder: neap_core::Holder| {
         let is_seen = may_see(&holder.queue);
         api::Holder {
@@ -75,8 +74,9 @@ pub(crate) fn wait(
             resources: holder.resources,
         }
     };
+    reason.holders = holders.into_iter().map(holder).collect();
+    let Some(explanation) = explanation else { return reason };
     api::Reason {
-        holders: explanation.holders.into_iter().map(holder).collect(),
         place: Some(explanation.ahead + 1),
         has_reservation: explanation.has_reservation,
         estimated_start: explanation.start,

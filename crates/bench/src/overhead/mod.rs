@@ -1,5 +1,6 @@
 //! What Neap itself costs on one machine. Every task is `true`, so all that is measured is overhead.
 
+mod backlog;
 mod idle;
 mod latency;
 mod throughput;
@@ -14,4 +15,5 @@ pub const BENCHMARKS: &[Benchmark] = &[
     Benchmark { name: "warm", peers: &[HyperQueue, Nomad], measure: latency::warm_job },
     Benchmark { name: "cold", peers: &[HyperQueue, Nomad], measure: latency::first_job },
     Benchmark { name: "idle", peers: &[Nomad], measure: idle::after_one_job },
+    Benchmark { name: "waiting", peers: &[], measure: backlog::in_a_server },
 ];

@@ -373,3 +373,37 @@ fn users_of_a_fair_queue_take_turns_at_its_limit_on_runs() {
         rig.exit(job, 0);
     }
 }
+
+#[test]
+fn a_large_job_that_waits_for_a_task_without_end_lets_the_next_one_reserve() {
+    let mut rig = Rig::with_cores(8);
+    rig.job("endless", "");
+    rig.job("first", "count: 7");
+    rig.job("whole", "cpu: 8");
+    rig.job("half", "cpu: 4");
+    (0..20).for_each(|number| _ = rig.job(&format!("small.{number}"), ""));
+    let mut until = |wanted: &str, first: &[&str]| {
+        first.iter().for_each(|label| rig.exit(label, 0));
+        let has_started = (0..200).any(|minute| {
+            rig.job(&format!("{wanted}.{minute}"), "");
+            rig.pass("1m");
+            rig.running().iter().find(|label| label.contains('.')).inspect(|label| rig.exit(label, 0));
+            rig.running().contains(&wanted.to_string())
+        });
+        assert!(has_started, "{wanted} starves");
+    };
+    until("half", &[]);
+    until("whole", &["half", "endless"]);
+}
+
+#[test]
+fn a_held_run_counts_as_waiting_and_is_told_who_has_the_slots() {
+    let mut rig = Rig::with_cores(8);
+    rig.apply("{kind: Queue, name: default, max_running_runs: 1}");
+    let (first, held) = (rig.job("first", "cpu: 2"), rig.job("held", "count: 5"));
+    let holders = rig.core.why(held, rig.now).remove(0).holders;
+    assert_eq!(holders.iter().map(|one| (one.run, one.resources.cpu.0)).collect::<Vec<_>>(), [(first, 2000)]);
+    assert_eq!(rig.core.queue_status(&Default::default()).waiting, 5);
+    rig.cancel(held);
+    assert_eq!(rig.core.queue_status(&Default::default()).waiting, 0);
+}
