@@ -93,6 +93,10 @@ impl Client {
         body(send(self.request(Method::GET, path)).await?).await
     }
 
+    pub async fn get_with<T: DeserializeOwned>(&self, path: &str, query: &impl Serialize) -> Result<T> {
+        body(send(self.request(Method::GET, path).query(query)).await?).await
+    }
+
     /// Follows the pages of a list until it ends or has `most` items.
     pub async fn list<T: DeserializeOwned>(
         &self,

@@ -10,8 +10,8 @@ mod transcript;
 pub use client::{Client, Error, Events, crypto};
 pub use events::{Event, Output};
 pub use objects::{
-    Action, Applied, Attempt, Definition, Failure, Holder, Info, Node, Pool, Preview, PreviewStep, Queue,
-    Reason, Run, Step, Why,
+    Action, Applied, Attempt, Cluster, Definition, Failure, Holder, Info, Link, Node, Pool, Preview,
+    PreviewStep, Queue, Reason, Run, Standby, Step, Why,
 };
 pub use requests::{
     ApplyRequest, CordonRequest, Detail, Document, RunQuery, StopRequest, Submission, WatchQuery,

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use indexmap::IndexMap;
-use neap_spec::{Cause, Manifest, Name, Problem, QueuePath, Resources, RunId, State, Time};
+use neap_spec::{
+    Cause, LaunchReport, Manifest, Memory, Name, Problem, QueuePath, Resources, RunId, State, Time,
+};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -22,6 +24,9 @@ pub struct Run {
     pub created_at: Time,
     pub started_at: Option<Time>,
     pub ended_at: Option<Time>,
+    /// If it runs Spark: its UI, while it runs and afterwards. Only where one run is asked for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ui: Option<String>,
     #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
     pub params: IndexMap<String, String>,
     /// Left out of events, and of lists with `detail=run`.
@@ -63,6 +68,14 @@ pub struct Attempt {
     pub ended_at: Option<Time>,
     /// When the next try is due, if there is to be one.
     pub retry_at: Option<Time>,
+    /// Spark's id for it. Like the next two, only with `launch=true`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub application: Option<String>,
+    /// A Standalone cluster's id for its driver.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub driver: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub launch: Option<Box<LaunchReport>>,
 }
 
 impl Attempt {
@@ -139,6 +152,10 @@ pub struct PreviewStep {
     pub count: u32,
     /// What each of its tasks holds.
     pub resources: Resources,
+    /// Of its first task; only for the first steps of a large workflow.
+    pub launch: Option<LaunchReport>,
+    /// Why it could not be started, if that is known already.
+    pub obstacle: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -176,6 +193,29 @@ pub struct Node {
     pub cordoned: bool,
     /// It has failed tasks that other nodes did not.
     pub set_aside_until: Option<Time>,
+    /// JVMs that wait for a Spark task, in room that they give up to any other.
+    pub standbys: Vec<Standby>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Standby {
+    pub memory: Memory,
+    /// It has warmed up.
+    pub ready: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[schema(as = ClusterStatus)]
+pub struct Cluster {
+    #[serde(flatten)]
+    pub spec: neap_spec::Cluster,
+    /// By Neap's applications.
+    pub used: Resources,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Link {
+    pub url: String,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -211,6 +251,8 @@ pub enum Action {
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Info {
     pub url: String,
+    /// The gateway, as `host:port`.
+    pub http: String,
     pub pid: u32,
     pub version: String,
     pub home: String,

@@ -27,6 +27,8 @@ pub struct Submission {
     pub caller: Caller,
     /// Makes it safe to send again: a submission with a key that was seen gets the first one's run.
     pub key: Option<String>,
+    /// The run is cancelled unless its submitter keeps a watch open with `attach`.
+    pub attached: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -103,4 +105,6 @@ pub struct WatchQuery {
     pub step: Option<Name>,
     /// Only the output of the task with this index.
     pub index: Option<u32>,
+    /// Keeps a run that was submitted as `attached` alive.
+    pub attach: bool,
 }

@@ -1,4 +1,8 @@
 //! Uploaded files, kept by their SHA-256. A file that has its name is whole, correct and on disk.
+//!
+//! With a bucket, each is there too, and the directory is only a cache.
+
+mod bucket;
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -6,6 +10,8 @@ use std::path::{Path, PathBuf};
 
 use neap_spec::{Digest, Name};
 use sha2::{Digest as _, Sha256};
+
+pub use crate::bucket::Bucket;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -18,15 +24,44 @@ pub enum Error {
 #[derive(Clone, Debug)]
 pub struct Blobs {
     directory: PathBuf,
+    bucket: Option<Bucket>,
 }
 
 impl Blobs {
     /// Throws away the uploads that an earlier server left unfinished.
-    pub fn open(directory: &Path) -> io::Result<Self> {
-        let blobs = Self { directory: directory.into() };
+    pub fn open(directory: &Path, bucket: Option<Bucket>) -> io::Result<Self> {
+        let blobs = Self { directory: directory.into(), bucket };
         fs::create_dir_all(blobs.incoming())?;
         fs::read_dir(blobs.incoming())?.try_for_each(|entry| fs::remove_file(entry?.path()))?;
         Ok(blobs)
+    }
+
+    pub fn bucket(&self) -> Option<&Bucket> {
+        self.bucket.as_ref()
+    }
+
+    /// Must follow `put` before the upload is acknowledged. If it fails, the upload is not kept.
+    pub async fn back_up(&self, digest: &Digest, was_here: bool) -> io::Result<()> {
+        let Some(bucket) = &self.bucket else { return Ok(()) };
+        let sent = bucket.put(&format!("uploads/{digest}"), &self.path(digest)).await;
+        if sent.is_err() && !was_here {
+            _ = fs::remove_file(self.path(digest));
+        }
+        sent
+    }
+
+    /// Its path, once it is here.
+    pub async fn fetch(&self, digest: &Digest) -> Result<PathBuf, Error> {
+        if let Some(bucket) = self.bucket.as_ref().filter(|_| !self.has(digest)) {
+            fs::create_dir_all(self.incoming())?;
+            let (copy, blobs, digest) =
+                (tempfile::NamedTempFile::new_in(self.incoming())?, self.clone(), digest.clone());
+            bucket.get(&format!("uploads/{digest}"), copy.path()).await?;
+            tokio::task::spawn_blocking(move || blobs.put(&digest, copy))
+                .await
+                .map_err(io::Error::from)??;
+        }
+        Ok(self.path(digest))
     }
 
     fn incoming(&self) -> PathBuf {

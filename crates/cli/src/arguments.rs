@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum, ValueHint};
-use neap_spec::{Cpu, Memory, Name, Period, QueuePath, State};
+use neap_spec::{Cpu, Memory, Name, Period, QueuePath, SparkVersion, State};
 
 /// Runs Spark applications, workflows and jobs in fair queues
 #[derive(Parser)]
@@ -52,6 +52,23 @@ pub enum Command {
 
 Ctrl-C cancels the run. If the terminal is closed instead, the run goes on.")]
     Run(Box<Run>),
+    /// Run a Spark application, with spark-submit's arguments
+    #[command(disable_help_flag = true)]
+    SparkSubmit {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true, value_hint = ValueHint::FilePath)]
+        words: Vec<std::ffi::OsString>,
+    },
+    /// Print a link to a run's Spark UI, live or from its history, that signs you in
+    #[command(after_help = "Examples:
+  neap ui r42
+  xdg-open \"$(neap ui nightly aggregate)\"")]
+    Ui {
+        /// An id, or a name for its latest run
+        #[arg(value_name = "ID")]
+        run: String,
+        /// [default: the latest that ran Spark]
+        step: Option<Name>,
+    },
     /// Create or update queues, jobs and workflows, all or nothing
     #[command(after_help = "Examples:
   neap apply queues.yaml nightly.yaml
@@ -79,6 +96,7 @@ Applying a job or workflow does not start it: `neap run NAME` does.")]
     #[command(after_help = "Examples:
   neap get runs --state failed
   neap get runs r42 -o json
+  neap get runs r42 --launch
   neap get queues
   neap get workflows retail/etl/nightly")]
     Get(Get),
@@ -163,6 +181,8 @@ Tasks get SIGTERM, and SIGKILL after their `grace` (10s by default).")]
     Completions { shell: clap_complete::Shell },
     #[command(name = neap_local::keeper::COMMAND, hide = true)]
     Keeper { home: PathBuf },
+    #[command(name = neap_remote::COMMAND, hide = true)]
+    Outside { order: PathBuf },
 }
 
 #[derive(Args)]
@@ -212,6 +232,15 @@ pub struct Run {
     /// Higher goes first inside the queue, and may evict lower [default: 0]
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     pub priority: Option<i32>,
+    /// For its Spark steps
+    #[arg(long, value_name = "NAME")]
+    pub runtime: Option<Name>,
+    /// For its Spark steps: 3.5 or 4.1.1
+    #[arg(long, value_name = "VERSION")]
+    pub spark_version: Option<SparkVersion>,
+    /// An outside cluster for its Spark steps
+    #[arg(long, value_name = "NAME")]
+    pub cluster: Option<Name>,
     /// Names a command's run, or picks one of several in a file
     #[arg(long)]
     pub name: Option<Name>,
@@ -235,6 +264,10 @@ pub enum Kind {
     Pools,
     #[value(alias = "node")]
     Nodes,
+    #[value(alias = "runtime")]
+    Runtimes,
+    #[value(alias = "cluster")]
+    Clusters,
 }
 
 impl Kind {
@@ -258,6 +291,9 @@ pub struct Get {
     /// Only runs of this job or workflow
     #[arg(long, value_name = "NAME")]
     pub of: Option<String>,
+    /// With a run, show the command, environment and settings of its attempts
+    #[arg(long, requires = "name")]
+    pub launch: bool,
     /// How many to list [default: 30 runs in a table, otherwise all]
     #[arg(short = 'n', long, value_name = "N")]
     pub limit: Option<usize>,

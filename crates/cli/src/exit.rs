@@ -8,15 +8,23 @@ use crate::terminal;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Status {
-    Done = 0,
-    RunFailed = 1,
-    BadInput = 2,
-    ServerSaidNo = 3,
+    Done,
+    RunFailed,
+    BadInput,
+    ServerSaidNo,
+    /// The exit code of a program that this one stands for.
+    Programs(u8),
 }
 
 impl From<Status> for ExitCode {
     fn from(status: Status) -> Self {
-        Self::from(status as u8)
+        Self::from(match status {
+            Status::Done => 0,
+            Status::RunFailed => 1,
+            Status::BadInput => 2,
+            Status::ServerSaidNo => 3,
+            Status::Programs(code) => code,
+        })
     }
 }
 

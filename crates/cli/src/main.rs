@@ -1,10 +1,12 @@
-//! The `neap` program: the command line, and under two of its commands, the server and the keeper.
+//! The `neap` program: the command line, and under three of its commands, the server, the keeper, and what follows
+//! an application in an outside cluster.
 
 mod arguments;
 mod commands;
 mod connection;
 mod exit;
 mod follow;
+mod launch;
 mod login;
 mod manifests;
 mod progress;
@@ -20,7 +22,11 @@ use crate::arguments::{Arguments, Command, ServerCommand};
 use crate::exit::Status;
 
 fn main() -> ExitCode {
-    dispatch(Arguments::parse()).unwrap_or_else(exit::report).into()
+    let status = match commands::spark_submit::arguments() {
+        Some(words) => block_on(commands::spark_submit::spark_submit(words)),
+        None => dispatch(Arguments::parse()),
+    };
+    status.unwrap_or_else(exit::report).into()
 }
 
 fn dispatch(Arguments { command, output }: Arguments) -> Result<Status> {
@@ -38,6 +44,11 @@ fn dispatch(Arguments { command, output }: Arguments) -> Result<Status> {
         Command::Cordon { node } => block_on(commands::nodes::cordon(&node, true, false, output)),
         Command::Drain { node } => block_on(commands::nodes::cordon(&node, true, true, output)),
         Command::Uncordon { node } => block_on(commands::nodes::cordon(&node, false, false, output)),
+        Command::SparkSubmit { words } => block_on(commands::spark_submit::spark_submit(words)),
+        Command::Ui { run, step } => block_on(commands::runs::ui(&run, step, output)),
+        Command::Outside { order } => {
+            block_on(async { neap_remote::run(&order).await.map(Status::Programs) })
+        }
         Command::Info => block_on(commands::server::info(output)),
         Command::Tenancy(command) => block_on(commands::tenancy::dispatch(command, output)),
         Command::Server(server) => match server.command {

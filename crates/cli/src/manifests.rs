@@ -150,7 +150,7 @@ impl Manifests {
         let sizes = manifests.iter().enumerate().flat_map(|(number, manifest)| {
             let lineage = manifest.path().into_iter().flat_map(|path| path.queue.lineage());
             let lineage: Vec<&Queue> = lineage.filter_map(|path| queues.get(&path).copied()).collect();
-            neap_core::size_problems(manifest, &lineage, room.as_ref())
+            neap_core::size_problems(manifest, &lineage, room.as_ref(), None)
                 .into_iter()
                 .map(move |problem| problem.in_document(number))
         });

@@ -34,14 +34,10 @@ impl Uploader {
     /// Looks for what a manifest names, and reads none of it yet.
     pub fn find(&mut self, manifest: &Manifest, folder: &Path) -> Vec<Problem> {
         let mut problems = Vec::new();
-        for (step, task) in manifest.tasks() {
-            for (field, source) in task.sources() {
-                let found = self
-                    .sources
-                    .entry((folder.into(), source.clone()))
-                    .or_insert_with(|| walk(folder, &source));
-                problems.extend(found.as_ref().err().map(|invalid| invalid.clone().at(field).under(&step)));
-            }
+        for (field, source) in manifest.sources() {
+            let found =
+                self.sources.entry((folder.into(), source.clone())).or_insert_with(|| walk(folder, &source));
+            problems.extend(found.as_ref().err().map(|invalid| invalid.clone().at(field)));
         }
         problems.truncate(limits::PROBLEMS);
         problems
@@ -50,7 +46,7 @@ impl Uploader {
     /// What a manifest's sources hold now.
     pub fn describe(&mut self, manifest: &Manifest, folder: &Path) -> Result<Uploads> {
         let mut uploads = Uploads::new();
-        for (_, source) in manifest.tasks().into_iter().flat_map(|(_, task)| task.sources()) {
+        for (_, source) in manifest.sources() {
             let found =
                 self.sources.get(&(folder.into(), source.clone())).and_then(|found| found.as_ref().ok());
             let Some(found) = found.filter(|_| !uploads.contains_key(&source)) else { continue };

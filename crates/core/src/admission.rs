@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use indexmap::IndexMap;
-use neap_model::{Identity, Plan, Run};
+use neap_model::{AttemptId, Identity, Plan, Run, SparkPlan};
 use neap_spec::{
     Caller, Invalid, Manifest, Name, Overrides, Problem, Queue, QueuePath, Resources, RunId, State, TaskSize,
     Time, Uploads, limits,
@@ -12,7 +12,7 @@ use neap_spec::{
 use crate::catalog::{QueueDraft, fix_expiry};
 use crate::run::LiveRun;
 use crate::sizes::{self, Room};
-use crate::{Core, Refusal, launch};
+use crate::{Core, Platform, Refusal, launch};
 
 #[derive(Clone, Debug)]
 pub enum Target {
@@ -33,39 +33,74 @@ pub struct Submission {
     pub overrides: Overrides,
     pub caller: Caller,
     pub key: Option<String>,
+    pub is_attached: bool,
+    /// For a History Server.
+    pub replays: Option<AttemptId>,
 }
 
 impl Submission {
     /// With nothing overridden, and the server's own rights.
     pub fn of(target: Target, user: Name) -> Self {
         let (queues, params, overrides, caller, identity) = Default::default();
-        Self { target, user, queues, queue: None, params, overrides, caller, identity, key: None }
+        Self {
+            target,
+            user,
+            queues,
+            queue: None,
+            params,
+            overrides,
+            caller,
+            identity,
+            key: None,
+            is_attached: false,
+            replays: None,
+        }
     }
 }
 
-/// Checks a job or workflow against the server's state, and gives the most that one of its tasks can get and the default.
+/// Each file that a manifest names and that was not sent with it.
+pub(crate) fn missing_uploads(manifest: &Manifest, uploads: &Uploads) -> impl Iterator<Item = Problem> {
+    manifest.sources().into_iter().filter(|(_, source)| !uploads.contains_key(source)).map(
+        |(field, source)| {
+            let hint = "upload it to /api/v1/blobs, and list it under `files` beside the manifest";
+            Invalid::new(format!("`{source}` was not uploaded")).hint(hint).at(field)
+        },
+    )
+}
+
+/// What a plan takes from the server's state.
+pub(crate) struct Fit {
+    ceiling: Resources,
+    default_task: TaskSize,
+    spark: Option<SparkPlan>,
+}
+
+/// Checks a job or workflow against the server's state, and binds its Spark tasks.
 pub(crate) fn check(
-    manifest: &Manifest,
+    manifest: &mut Manifest,
     uploads: &Uploads,
-    queues: &QueueDraft,
+    caller: &Caller,
+    (queues, platform): (&QueueDraft, &Platform),
     room: &Room,
-) -> Result<(Resources, TaskSize), Vec<Problem>> {
+) -> Result<Fit, Vec<Problem>> {
     let queue = manifest.path().map(|path| path.queue).unwrap_or_default();
     let (lineage, mut problems) = queues
         .lineage(&queue)
         .map_or_else(|problem| (Vec::new(), vec![problem]), |lineage| (lineage, Vec::new()));
-    problems.extend(sizes::size_problems(manifest, &lineage, Some(room)));
+    let spark = platform.bind(manifest, caller).map_err(|unbound| problems.extend(unbound)).ok().flatten();
+    let spark = spark.map(|spark| SparkPlan { quota: sizes::quota(&lineage, room), ..spark });
+    problems.extend(sizes::size_problems(manifest, &lineage, Some(room), spark.as_ref()));
     for (step, task) in manifest.tasks() {
-        let missing = task.sources().into_iter().filter(|(_, source)| !uploads.contains_key(source));
-        let missing = missing.map(|(field, source)| {
-            let hint = "upload it to /api/v1/blobs, and list it under `files` beside the manifest";
-            Invalid::new(format!("`{source}` was not uploaded")).hint(hint).at(field)
-        });
-        problems.extend(task.range_problems().chain(missing).map(|problem| problem.under(&step)));
+        problems.extend(task.range_problems().map(|problem| problem.under(&step)));
     }
+    problems.extend(missing_uploads(manifest, uploads));
     problems.truncate(limits::PROBLEMS);
     if problems.is_empty() {
-        Ok((sizes::ceiling(&lineage, room), sizes::default_task(&lineage)))
+        Ok(Fit {
+            ceiling: sizes::ceiling(&lineage, room),
+            default_task: sizes::default_task(&lineage),
+            spark,
+        })
     } else {
         Err(problems)
     }
@@ -82,14 +117,10 @@ impl Core {
                 .map(|definition| (definition.manifest.clone(), definition.uploads.clone()))?,
         };
         let refuse = |problem| Refusal::Invalid(vec![problem]);
-        let (queue, priority, tasks): (_, _, Vec<_>) = match &mut manifest {
-            Manifest::Job(job) => (&mut job.queue, &mut job.priority, vec![&mut job.task]),
-            Manifest::Workflow(workflow) => (
-                &mut workflow.queue,
-                &mut workflow.priority,
-                workflow.steps.values_mut().map(|step| &mut step.task).collect(),
-            ),
-            Manifest::Queue(_) | Manifest::Pool(_) => {
+        let (queue, priority) = match &mut manifest {
+            Manifest::Job(job) => (&mut job.queue, &mut job.priority),
+            Manifest::Workflow(workflow) => (&mut workflow.queue, &mut workflow.priority),
+            Manifest::Queue(_) | Manifest::Pool(_) | Manifest::Runtime(_) | Manifest::Cluster(_) => {
                 return Err(refuse(
                     Invalid::new("only a job or a workflow can be run").hint("apply it instead").at(["kind"]),
                 ));
@@ -97,20 +128,26 @@ impl Core {
         };
         submission.queue.iter().for_each(|other| *queue = other.clone());
         *priority = submission.overrides.priority.unwrap_or(*priority);
-        tasks.into_iter().for_each(|task| task.apply(&submission.overrides));
+        manifest.tasks_mut().into_iter().for_each(|task| task.apply(&submission.overrides));
 
         let queues = QueueDraft::new(&self.catalog, &submission.queues);
         for (position, queue) in submission.queues.iter().enumerate() {
             let problem = self.queue_problems(queue, &[], now).into_iter().next();
             problem.map_or(Ok(()), |problem| Err(refuse(problem.in_document(position + 1))))?;
         }
-        let ceiling = check(&manifest, &uploads, &queues, &self.cluster.room);
+        let fit = check(
+            &mut manifest,
+            &uploads,
+            &submission.caller,
+            (&queues, &self.catalog.platform),
+            &self.cluster.room,
+        );
         let workflow = manifest.to_workflow().expect("queues were refused above");
-        let ((ceiling, default_task), params) = match (ceiling, workflow.bind(&submission.params)) {
-            (Ok(ceiling), Ok(params)) => (ceiling, params),
-            (ceiling, params) => {
+        let (Fit { ceiling, default_task, spark }, params) = match (fit, workflow.bind(&submission.params)) {
+            (Ok(fit), Ok(params)) => (fit, params),
+            (fit, params) => {
                 return Err(Refusal::Invalid(
-                    [ceiling.err(), params.err()].into_iter().flatten().flatten().collect(),
+                    [fit.err(), params.err()].into_iter().flatten().flatten().collect(),
                 ));
             }
         };
@@ -131,7 +168,10 @@ impl Core {
             key: submission.key.clone(),
         };
         let (caller, identity) = (submission.caller.clone(), submission.identity.clone());
-        let plan = Plan { workflow, params, uploads, caller, identity, ceiling, default_task };
+        let spark = spark.map(|spark| Box::new(SparkPlan { replays: submission.replays, ..spark }));
+        let is_attached = submission.is_attached;
+        let plan =
+            Plan { workflow, params, uploads, caller, identity, ceiling, default_task, spark, is_attached };
         match launch::oversized_step(&run, &plan) {
             Some((step, invalid)) => Err(refuse(invalid.at(manifest.step_field(step)))),
             None => Ok((run, plan)),

@@ -1,8 +1,8 @@
 //! An attempt's life: admitted, started, perhaps told to stop, ended, and perhaps tried again.
 
-use neap_model::{Attempt, AttemptId, Ending, Node, Order, Phase, Start, Stop};
+use neap_model::{Attempt, AttemptId, Ending, Node, Order, Phase, Session, Start, Stop};
 use neap_sched::{HoldId, Outcome, Role};
-use neap_spec::{Cause, Period, State, Time};
+use neap_spec::{Cause, Name, Period, State, Time};
 
 use crate::booking::QUICK;
 use crate::run::LiveRun;
@@ -14,7 +14,20 @@ const EVICTIONS: u32 = 100;
 
 pub(crate) struct LiveAttempt {
     pub record: Attempt,
-    pub hold: HoldId,
+    pub holds: Holds,
+}
+
+/// On its node, and in an outside cluster.
+#[derive(Clone, Copy)]
+pub(crate) struct Holds {
+    pub here: HoldId,
+    pub far: Option<HoldId>,
+}
+
+impl Holds {
+    fn all(self) -> impl Iterator<Item = HoldId> {
+        [self.here].into_iter().chain(self.far)
+    }
 }
 
 /// The next try at a task.
@@ -55,17 +68,61 @@ fn outcome(ending: &Ending) -> Outcome {
 }
 
 impl LiveRun {
+    /// One that is only just admitted, and has no devices.
+    pub fn attempt(
+        &self,
+        position: usize,
+        serial: u32,
+        next: Try,
+        (node, session): (Name, Session),
+        now: Time,
+    ) -> Attempt {
+        let Try { index, number, faults, evictions } = next;
+        Attempt {
+            id: AttemptId { run: self.record.id, serial },
+            step: position,
+            step_name: self.plan.workflow.step(position).0.clone(),
+            index,
+            number,
+            faults,
+            evictions,
+            node,
+            session,
+            resources: self.steps[position].resources.clone(),
+            devices: Default::default(),
+            admitted_at: now,
+            stop: None,
+            phase: Phase::Admitted,
+        }
+    }
+
+    /// The node and the holds of a grant, once all of it has come.
+    pub fn gather(&mut self, position: usize, node: Name, hold: HoldId) -> Option<(Name, Holds)> {
+        let Some(far) = &mut self.steps[position].far else {
+            return Some((node, Holds { here: hold, far: None }));
+        };
+        let Some((first_node, first)) = far.half.take() else {
+            far.half = Some((node, hold));
+            return None;
+        };
+        Some(match node == far.node {
+            true => (first_node, Holds { here: first, far: Some(hold) }),
+            false => (node, Holds { here: hold, far: Some(first) }),
+        })
+    }
+
     /// Uses room that the scheduler granted to a step.
     pub fn admit(
         &mut self,
         position: usize,
         role: Role,
         node: &Node,
-        hold: HoldId,
+        holds: Holds,
         now: Time,
         outside: &mut Outside,
     ) {
-        let next @ Try { index, number, faults, evictions } = if role == Role::Gang {
+        let is_member = role == Role::Gang && holds.far.is_none();
+        let next = if is_member {
             self.next_member(position)
         } else {
             let step = &mut self.steps[position];
@@ -78,23 +135,12 @@ impl LiveRun {
         self.last_serial = self.last_serial.max(serial);
         let step = &mut self.steps[position];
         step.live += 1;
+        let devices = outside.devices.choose(node, &step.resources);
         let attempt = Attempt {
-            id: AttemptId { run: self.record.id, serial },
-            step: position,
-            step_name: self.plan.workflow.step(position).0.clone(),
-            index,
-            number,
-            faults,
-            evictions,
-            node: node.spec.name.clone(),
-            session: node.session,
-            resources: step.resources.clone(),
-            devices: outside.devices.choose(node, &step.resources),
-            admitted_at: now,
-            stop: None,
-            phase: Phase::Admitted,
+            devices,
+            ..self.attempt(position, serial, next, (node.spec.name.clone(), node.session), now)
         };
-        if step.state == State::Waiting {
+        if self.steps[position].state == State::Waiting {
             self.set_step_state(position, State::Running, outside);
         }
         if self.record.state == State::Waiting {
@@ -109,18 +155,18 @@ impl LiveRun {
         };
         orders.push(Order::Start(Box::new(self.launch(&attempt))));
         outside.effects.changes.attempts.insert(attempt.id, attempt.clone());
-        self.track(attempt, hold, outside);
+        self.track(attempt, holds, outside);
         self.renew_booking(serial, outside);
-        if role == Role::Gang {
+        if is_member {
             self.member_admitted(position, outside);
         }
     }
 
-    pub fn track(&mut self, record: Attempt, hold: HoldId, outside: &mut Outside) {
+    pub fn track(&mut self, record: Attempt, holds: Holds, outside: &mut Outside) {
         outside.devices.mark(&record, true);
         outside.timers.extend(self.attempt_deadline(&record));
-        self.serials.insert(hold, record.id.serial);
-        self.attempts.insert(record.id.serial, LiveAttempt { record, hold });
+        self.serials.extend(holds.all().map(|hold| (hold, record.id.serial)));
+        self.attempts.insert(record.id.serial, LiveAttempt { record, holds });
     }
 
     /// Only now is the room free: a process that was told to stop may hold its memory for seconds.
@@ -131,11 +177,12 @@ impl LiveRun {
         now: Time,
         outside: &mut Outside,
     ) -> Option<Attempt> {
-        let LiveAttempt { record, hold } = self.attempts.remove(&serial)?;
+        let LiveAttempt { record, holds } = self.attempts.remove(&serial)?;
         self.attempt_deadline(&record).inspect(|deadline| _ = outside.timers.remove(deadline));
-        outside.scheduler.release(hold, outcome, now);
+        outside.scheduler.release(holds.here, outcome, now);
+        holds.far.inspect(|hold| outside.scheduler.release(*hold, Outcome::Stopped, now));
         outside.devices.mark(&record, false);
-        self.serials.remove(&hold);
+        holds.all().for_each(|hold| _ = self.serials.remove(&hold));
         self.steps[record.step].live -= 1;
         Some(record)
     }
@@ -157,7 +204,7 @@ impl LiveRun {
         grace: Option<Period>,
         outside: &mut Outside,
     ) {
-        let Some(LiveAttempt { record, hold }) = self.attempts.get_mut(&serial) else { return };
+        let Some(LiveAttempt { record, holds }) = self.attempts.get_mut(&serial) else { return };
         let own = self.plan.workflow.step(record.step).1.task.grace();
         let grace = grace.map_or(own, |grace| grace.min(own));
         // The first reason stands, but a later order may hurry it.
@@ -165,7 +212,7 @@ impl LiveRun {
             return;
         }
         record.stop = Some(Stop { grace, ..record.stop.take().unwrap_or(Stop { cause, message, grace }) });
-        outside.scheduler.mark_leaving(*hold);
+        holds.all().for_each(|hold| outside.scheduler.mark_leaving(hold));
         outside.effects.changes.attempts.insert(record.id, record.clone());
         outside.effects.orders.push(Order::Stop(record.id, grace));
     }

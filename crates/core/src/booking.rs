@@ -3,7 +3,7 @@
 //! A booking holds no room and changes no decision: each task is still granted in its turn. It only fixes
 //! ids, so that after a crash every task that may have started can be asked for by name.
 
-use neap_model::{Attempt, AttemptId, Booking, Changes, Order, Phase};
+use neap_model::{Attempt, AttemptId, Booking, Changes, Order};
 use neap_spec::{Period, Time};
 
 use crate::attempt::Try;
@@ -55,7 +55,7 @@ impl LiveRun {
             return;
         }
         // A task's devices are chosen only with its grant.
-        let is_plain = step.gang.is_none() && step.resources.named.is_empty();
+        let is_plain = step.gang.is_none() && step.far.is_none() && step.resources.named.is_empty();
         let booking = (step.is_quick && is_plain && step.untried.len() > 1).then(|| Booking {
             first: AttemptId { run: self.record.id, serial: self.last_serial + 1 },
             step: position,
@@ -85,25 +85,18 @@ impl LiveRun {
         let (position, step) = (booking.step, &mut self.steps[booking.step]);
         step.untried.start = step.untried.start.max(booking.indexes.end);
         self.last_serial = self.last_serial.max(booking.last_serial());
-        let attempt = |(index, serial)| Attempt {
-            id: AttemptId { run: self.record.id, serial },
-            step: position,
-            step_name: self.plan.workflow.step(position).0.clone(),
-            index,
-            number: 1,
-            faults: 0,
-            evictions: 0,
-            node: booking.node.clone(),
-            session: booking.session,
-            resources: step.resources.clone(),
-            devices: Default::default(),
-            admitted_at: booking.made_at,
-            stop: None,
-            phase: Phase::Admitted,
+        let attempt = |(index, serial)| {
+            self.attempt(
+                position,
+                serial,
+                Try::first(index),
+                (booking.node.clone(), booking.session),
+                booking.made_at,
+            )
         };
         let booked = booking.indexes.clone().zip(booking.first.serial..);
         let in_doubt = booked.filter(|(index, _)| !is_recorded(*index)).map(attempt).collect();
-        step.booking = Some(booking);
+        self.steps[position].booking = Some(booking);
         in_doubt
     }
 

@@ -9,13 +9,14 @@ use neap_spec::{
     suggest,
 };
 
-use crate::{Core, Refusal, admission};
+use crate::{Core, Platform, Refusal, admission};
 
 #[derive(Default)]
 pub struct Catalog {
     pub queues: BTreeMap<QueuePath, Queue>,
     pub definitions: BTreeMap<FullPath, Arc<Definition>>,
     pub pools: BTreeMap<Name, Pool>,
+    pub platform: Platform,
 }
 
 /// What `apply` does to one thing.
@@ -123,13 +124,17 @@ impl Core {
         }
         let draft =
             QueueDraft::new(&self.catalog, documents.iter().filter_map(|(manifest, _)| manifest.as_queue()));
-        let problems = self.problems_applying(&documents, &draft, now);
+        let mut platform = self.catalog.platform.clone();
+        let of_platform: Vec<_> =
+            documents.iter().filter_map(|(manifest, uploads)| platform.put(manifest, uploads)).collect();
+        let problems = self.problems_applying(&documents, &draft, &platform, now);
         if !problems.is_empty() {
             return Err(Refusal::Invalid(problems));
         }
 
         let queues = draft.changed;
-        let mut applied: Vec<_> = queues.values().map(|queue| self.queue_change(queue)).collect();
+        let mut applied: Vec<_> =
+            queues.values().map(|queue| self.queue_change(queue)).chain(of_platform).collect();
         for (manifest, uploads) in documents {
             if let Manifest::Pool(pool) = &manifest {
                 let before = self.catalog.pools.get(&pool.name).cloned().map(Manifest::Pool);
@@ -161,6 +166,7 @@ impl Core {
         }
         if !dry_run {
             self.store_queues(queues);
+            self.store_platform(platform);
         }
         Ok(applied)
     }
@@ -169,6 +175,7 @@ impl Core {
         &self,
         documents: &[(Manifest, Uploads)],
         draft: &QueueDraft,
+        platform: &Platform,
         now: Time,
     ) -> Vec<Problem> {
         let new_pools = documents.iter().filter_map(|(manifest, _)| {
@@ -180,8 +187,13 @@ impl Core {
                 Manifest::Queue(queue) => self.queue_problems(queue, &new_pools, now),
                 Manifest::Pool(_) => Vec::new(),
                 Manifest::Job(_) | Manifest::Workflow(_) => {
-                    admission::check(manifest, uploads, draft, &self.cluster.room).err().unwrap_or_default()
+                    let (caller, room) = (Default::default(), &self.cluster.room);
+                    admission::check(&mut manifest.clone(), uploads, &caller, (draft, platform), room)
+                        .err()
+                        .unwrap_or_default()
                 }
+                Manifest::Runtime(_) => admission::missing_uploads(manifest, uploads).collect(),
+                Manifest::Cluster(cluster) => platform.cluster_problem(cluster).into_iter().collect(),
             };
             problems.into_iter().map(move |problem| problem.in_document(number))
         });

@@ -134,6 +134,7 @@ impl Core {
     /// A new or restored run asks for room at once, unless it has to wait its turn.
     pub(crate) fn take_in(&mut self, mut run: LiveRun) {
         let (id, queue) = (run.record.id, run.record.queue.clone());
+        self.describe_clusters(&run.plan);
         let must_wait = self.gate.held.contains_key(&queue) || self.full_gate(&queue).is_some();
         run.held_at = (run.record.state == State::Waiting && must_wait).then(|| self.place_of(&run));
         if let Some((user, entry)) = run.held_at.clone() {

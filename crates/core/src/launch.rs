@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use neap_model::{Attempt, Input, Launch, Plan, Program, Run, SparkLaunch};
+use neap_model::{Attempt, Input, Launch, Plan, Program, Run, Session, SparkLaunch};
 use neap_spec::template::{self, param_variable};
 use neap_spec::{Command, EnvValue, FullPath, Invalid, Name, RelativePath, limits};
 
+use crate::attempt::Try;
 use crate::run::LiveRun;
-use crate::sizes;
+use crate::sizes::Sizing;
 
 /// The values that templates and `NEAP_` variables carry.
 struct Values<'a> {
@@ -72,6 +73,29 @@ pub(crate) fn oversized_step<'a>(run: &Run, plan: &'a Plan) -> Option<(&'a Name,
     })
 }
 
+/// What some of a run's attempts were given, but for the outputs of earlier steps.
+pub fn launches_of(run: Run, plan: Arc<Plan>, attempts: &[Attempt]) -> Vec<Launch> {
+    let mut run = LiveRun::new(run, plan, &Default::default());
+    attempts.iter().map(|attempt| run.launch(attempt)).collect()
+}
+
+/// What the first task of each of the first `most` steps would be given.
+pub fn first_launches(run: Run, plan: Arc<Plan>, most: usize) -> Vec<Launch> {
+    let most = most.min(plan.workflow.steps.len());
+    let mut run = LiveRun::new(run, plan, &Default::default());
+    let first = |position: usize| {
+        let attempt = run.attempt(
+            position,
+            position as u32 + 1,
+            Try::first(0),
+            (Name::like("any"), Session(0)),
+            run.record.created_at,
+        );
+        run.launch(&attempt)
+    };
+    (0..most).map(first).collect()
+}
+
 impl LiveRun {
     pub fn launch(&mut self, attempt: &Attempt) -> Launch {
         let inputs = self.steps[attempt.step].inputs.take().unwrap_or_else(|| self.inputs(attempt.step));
@@ -105,13 +129,14 @@ impl LiveRun {
             attempt: attempt.id,
             session: attempt.session,
             plan: self.plan.clone(),
-            program: self.program(attempt.step, &values),
+            program: self.program(attempt, &values),
             env: users
                 .chain(values.variables())
                 .chain(devices)
                 .chain(ours.map(|(name, value)| (name.into(), value)))
                 .collect(),
             secrets: env.filter_map(|(name, value)| Some((name.clone(), secret(value.secret()?)))).collect(),
+            resources: attempt.resources.clone(),
             memory_limit: task.memory.or(charged),
             grace: task.grace(),
             files: uploads.flatten().cloned().collect(),
@@ -120,15 +145,24 @@ impl LiveRun {
         }
     }
 
-    fn program(&self, position: usize, values: &Values) -> Program {
-        let (name, step) = self.plan.workflow.step(position);
-        if let (Some(spark), Ok((_, Some(size)))) =
-            (&step.task.spark, sizes::size(&step.task, &self.plan.ceiling, self.plan.default_task))
-        {
-            let mut spark = (**spark).clone();
+    fn program(&self, attempt: &Attempt, values: &Values) -> Program {
+        let (name, step) = self.plan.workflow.step(attempt.step);
+        if let Some(spark) = &step.task.spark {
+            let (mut spark, sizing, Run { id, created_at, .. }) =
+                ((**spark).clone(), Sizing::of(&self.plan), &self.record);
             spark.args.iter_mut().chain(spark.conf.values_mut()).for_each(|text| *text = values.fill(text));
-            let name = format!("{} {name}", self.record.id);
-            return Program::Spark(Box::new(SparkLaunch { spark, name, cores: size.cores, heap: size.heap }));
+            if let Ok(mut application) = sizing.application(&step.task, &spark) {
+                application.conf.set_default("spark.app.name", format!("{id} {name}"));
+                let own_try = attempt.number - attempt.faults;
+                return Program::Spark(Box::new(SparkLaunch {
+                    application,
+                    runtime: sizing.runtime(&spark).cloned(),
+                    cluster: sizing.cluster(&spark).cloned(),
+                    tag: format!("neap-{id}-{}-{}-{own_try}-{:x}", attempt.step, attempt.index, created_at.0),
+                    follows_a_fault: attempt.faults > 0,
+                    replays: self.plan.spark.as_ref().and_then(|spark| spark.replays),
+                }));
+            }
         }
         Program::Command(match &step.task.run {
             Some(Command::Script(script)) => vec!["/bin/sh".into(), "-c".into(), script.clone()],

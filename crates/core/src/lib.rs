@@ -21,6 +21,7 @@ mod restore;
 mod rights;
 mod run;
 mod sizes;
+mod spark;
 mod why;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -33,10 +34,12 @@ use neap_spec::{Problem, QueuePath, RunId, Time};
 pub use admission::{Submission, Target};
 pub use catalog::{Applied, Catalog};
 pub use identity::Accounts;
+pub use launch::{first_launches, launches_of};
 pub use neap_sched::{Blocked, Explanation, Holder, NodeStatus, QueueStatus};
 pub use policy::{Credential, Policy};
 pub use rights::Rights;
 pub use sizes::{Room, size_problems, task_size};
+pub use spark::{Platform, replay};
 pub use why::{StepWait, Waiting};
 
 use crate::run::LiveRun;

@@ -83,8 +83,9 @@ impl Core {
             Decision::Start { ticket, step, node, hold } => {
                 let run =
                     self.runs.get_mut(&ticket.run).expect("a run withdraws its requests before it ends");
+                let Some((node, holds)) = run.gather(step, node, hold) else { return };
                 let before = Counts::of(run);
-                run.admit(step, ticket.role, &self.cluster.nodes[&node], hold, now, &mut self.outside);
+                run.admit(step, ticket.role, &self.cluster.nodes[&node], holds, now, &mut self.outside);
                 self.gate.recount(&run.record.queue, before, Counts::of(run));
             }
             Decision::Evict { run, hold, grace, reason } => self.change(run, |run, outside| {

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use neap_model::{Attempt, Booking, Order, RunHistory, Snapshot, Wanted};
-use neap_sched::Running;
-use neap_spec::{Cause, Queue, State};
+use neap_sched::{Part, Running};
+use neap_spec::{Cause, Name, Queue, State};
 
+use crate::attempt::Holds;
 use crate::gang::Round;
 use crate::run::LiveRun;
 use crate::{Catalog, Core, Outside, Policy};
@@ -20,6 +21,13 @@ impl Core {
         catalog.queues.extend(queues.map(|queue| (queue.name.clone(), queue)));
         catalog.queues.values().for_each(|queue| outside.scheduler.set_queue(queue.clone()));
         catalog.pools.extend(snapshot.pools.into_iter().map(|pool| (pool.name.clone(), pool)));
+        let platform = &mut catalog.platform;
+        platform
+            .runtimes
+            .extend(snapshot.runtimes.into_iter().map(|runtime| (runtime.spec.name.clone(), runtime.into())));
+        platform
+            .clusters
+            .extend(snapshot.clusters.into_iter().map(|cluster| (cluster.name.clone(), cluster)));
         snapshot.cordoned.iter().for_each(|node| outside.scheduler.set_cordoned(node, true));
         outside.durations.0.extend(snapshot.durations);
         for definition in snapshot.definitions {
@@ -104,22 +112,31 @@ impl LiveRun {
     }
 
     fn adopt(&mut self, attempt: Attempt, is_in_doubt: bool, outside: &mut Outside) -> Wanted {
-        let hold = outside.scheduler.adopt(Running {
-            ticket: self.gang_of(&attempt).map_or(self.ticket(attempt.step), |gang| self.gang_ticket(gang)),
-            step: attempt.step,
-            node: attempt.node.clone(),
-            resources: attempt.resources.clone(),
-            placement: self.task(attempt.step).placement.clone(),
-            since: attempt.admitted_at,
-            estimate: self.estimate(attempt.step, &outside.durations),
-        });
-        attempt.stop.iter().for_each(|_| outside.scheduler.mark_leaving(hold));
+        let mut adopt = |node: &Name, part: Part| {
+            let hold = outside.scheduler.adopt(Running {
+                ticket: self
+                    .gang_of(&attempt)
+                    .map_or(self.ticket(attempt.step), |gang| self.gang_ticket(gang)),
+                step: attempt.step,
+                node: node.clone(),
+                resources: part.resources,
+                placement: part.placement,
+                since: attempt.admitted_at,
+                estimate: self.estimate(attempt.step, &outside.durations),
+            });
+            attempt.stop.iter().for_each(|_| outside.scheduler.mark_leaving(hold));
+            hold
+        };
+        let here =
+            adopt(&attempt.node, Part { resources: attempt.resources.clone(), ..self.part(attempt.step, 1) });
+        let far = self.steps[attempt.step].far.as_ref().map(|far| adopt(&far.node, far.part.clone()));
+        let holds = Holds { here, far };
         let wanted = Wanted {
             launch: self.launch(&attempt),
             stop: attempt.stop.as_ref().map(|stop| stop.grace),
             is_in_doubt,
         };
-        self.track(attempt, hold, outside);
+        self.track(attempt, holds, outside);
         wanted
     }
 }

@@ -8,11 +8,13 @@ use std::sync::Arc;
 
 use neap_model::{AttemptId, Booking, Input, Plan, Run};
 use neap_sched::{HoldId, Job, Part, Request, Role, Ticket};
-use neap_spec::{Cause, Graph, Period, Resources, State, Task, Time};
+use neap_spec::{Cause, Cluster, Graph, Name, NodeRules, Period, Placement, Resources, State, Task, Time};
 
 use crate::attempt::{LiveAttempt, Try};
 use crate::durations::{self, Durations};
 use crate::gang::LiveGang;
+use crate::sizes::Sizing;
+use crate::spark::outside_node;
 use crate::{Outside, Timer, sizes};
 
 /// What a step of unknown length counts as, in finding the longest path.
@@ -66,6 +68,24 @@ pub(crate) struct LiveStep {
     /// The latest of its tasks to end was over at once.
     pub is_quick: bool,
     pub booking: Option<Booking>,
+    pub far: Option<Box<Far>>,
+}
+
+/// What each task of a step holds in an outside cluster. To the scheduler, that and the task are a gang of two.
+pub(crate) struct Far {
+    pub node: Name,
+    pub part: Part,
+    /// The half of a grant that has come first.
+    pub half: Option<(Name, HoldId)>,
+}
+
+impl Far {
+    fn new(step: usize, resources: Resources, cluster: Option<&Cluster>) -> Box<Self> {
+        let node = outside_node(cluster).name;
+        let nodes = NodeRules { outside: Some(node.clone()), ..NodeRules::default() };
+        let placement = Some(Placement { nodes, ..Placement::default() }.into());
+        Box::new(Self { node, part: Part { step, count: 1, resources, placement }, half: None })
+    }
 }
 
 impl LiveStep {
@@ -81,15 +101,21 @@ impl LiveRun {
         let keys: Vec<_> =
             (0..workflow.steps.len()).map(|position| durations::key(workflow, position)).collect();
         let paths = graph.longest_paths(|position| durations.estimate(keys[position]).unwrap_or(USUAL_STEP));
-        let step = |(position, step): (usize, &neap_spec::Step)| LiveStep {
-            resources: sizes::task_size(&step.task, &plan),
-            duration_key: keys[position],
-            remaining: paths[position],
-            unmet: graph.before(position).len(),
-            untried: step.task.gang_members()..step.task.count(),
-            unsettled: step.task.count(),
-            is_abandoned: record.stop.is_some(),
-            ..LiveStep::default()
+        let sizing = Sizing::of(&plan);
+        let step = |(position, step): (usize, &neap_spec::Step)| {
+            let (resources, outside) = sizes::size(&step.task, sizing).unwrap_or_default();
+            let cluster = step.task.spark.as_ref().and_then(|spark| sizing.cluster(spark));
+            LiveStep {
+                resources,
+                far: outside.map(|resources| Far::new(position, resources, cluster)),
+                duration_key: keys[position],
+                remaining: paths[position],
+                unmet: graph.before(position).len(),
+                untried: step.task.gang_members()..step.task.count(),
+                unsettled: step.task.count(),
+                is_abandoned: record.stop.is_some(),
+                ..LiveStep::default()
+            }
         };
         let mut steps: Vec<_> = workflow.steps.values().enumerate().map(step).collect();
         let gangs: Vec<_> = workflow.gangs().into_iter().map(LiveGang::new).collect();
@@ -143,9 +169,11 @@ impl LiveRun {
 
     /// Of the step's tasks that start one by one.
     pub fn ticket(&self, position: usize) -> Ticket {
-        let role = self.steps[position]
-            .gang
-            .map_or(Role::Single, |gang| Role::Elastic { gang: self.gangs[gang].steps[0] });
+        let role = match &self.steps[position] {
+            LiveStep { gang: Some(gang), .. } => Role::Elastic { gang: self.gangs[*gang].steps[0] },
+            LiveStep { far: Some(_), .. } => Role::Gang,
+            _ => Role::Single,
+        };
         Ticket { run: self.record.id, step: position, role }
     }
 
@@ -169,7 +197,12 @@ impl LiveRun {
     }
 
     pub fn request(&self, position: usize, tasks: u32, durations: &Durations) -> Request {
-        let (parts, remaining) = (vec![self.part(position, tasks)], self.steps[position].remaining);
+        let LiveStep { far, remaining, .. } = &self.steps[position];
+        let parts = far.as_ref().map_or_else(
+            || vec![self.part(position, tasks)],
+            |far| vec![self.part(position, 1), far.part.clone()],
+        );
+        let remaining = *remaining;
         Request {
             ticket: self.ticket(position),
             parts,
@@ -183,7 +216,10 @@ impl LiveRun {
         let step = &self.steps[position];
         let follows_gang = step.gang.is_none_or(|gang| self.gangs[gang].allows_elastic());
         if tasks > 0 && step.unmet == 0 && follows_gang && !step.is_abandoned && self.held_at.is_none() {
-            outside.scheduler.ask(self.request(position, tasks, &outside.durations));
+            // A request for a gang is for one grant.
+            for _ in 0..if step.far.is_some() { tasks } else { 1 } {
+                outside.scheduler.ask(self.request(position, tasks, &outside.durations));
+            }
         }
     }
 

@@ -1,8 +1,14 @@
 //! What a task holds, and whether it ever could.
 
-use neap_model::Plan;
-use neap_spark::LocalSize;
-use neap_spec::{Cpu, Invalid, Manifest, Memory, Problem, Queue, Resources, Task, TaskSize, limits};
+use std::sync::Arc;
+
+use neap_model::{Plan, SparkPlan, StoredRuntime};
+use neap_spark::{Application, Context};
+use neap_spec::{
+    Cluster, Cpu, Invalid, Manifest, Memory, Problem, Queue, Resources, Spark, Task, TaskSize, limits,
+};
+
+use crate::spark::{BOUNDLESS, outside_node};
 
 /// Charged for each CPU of a task that states no memory, in a queue that has no default.
 const MEMORY_PER_CPU: Memory = Memory::mib(256);
@@ -15,15 +21,40 @@ pub struct Room {
     pub total: Resources,
 }
 
-/// What a task holds, and how Spark uses that.
-pub(crate) fn size(
-    task: &Task,
-    ceiling: &Resources,
+/// What a task's size depends on, beside itself.
+#[derive(Clone, Copy)]
+pub(crate) struct Sizing<'a> {
+    ceiling: &'a Resources,
     default: TaskSize,
-) -> Result<(Resources, Option<LocalSize>), Problem> {
-    if let Some(spark) = &task.spark {
-        return LocalSize::of(task, spark, ceiling).map(|size| (size.resources.clone(), Some(size)));
+    spark: Option<&'a SparkPlan>,
+}
+
+impl<'a> Sizing<'a> {
+    pub fn of(plan: &'a Plan) -> Self {
+        Self { ceiling: &plan.ceiling, default: plan.default_task, spark: plan.spark.as_deref() }
     }
+
+    pub fn runtime(self, spark: &Spark) -> Option<&'a Arc<StoredRuntime>> {
+        self.spark?.runtimes.get(spark.runtime.as_ref()?)
+    }
+
+    pub fn cluster(self, spark: &Spark) -> Option<&'a Cluster> {
+        self.spark?.clusters.get(spark.cluster.as_ref()?)
+    }
+
+    pub fn application(self, task: &Task, spark: &Spark) -> Result<Application, Problem> {
+        let (runtime, cluster) = (self.runtime(spark).map(|runtime| &runtime.spec), self.cluster(spark));
+        let quota = self.spark.map(|spark| spark.quota).unwrap_or_default();
+        Application::of(task, spark, Context { runtime, cluster, ceiling: self.ceiling, quota })
+    }
+}
+
+/// What a task holds on its node, and what in an outside cluster.
+pub(crate) fn size(task: &Task, sizing: Sizing) -> Result<(Resources, Option<Resources>), Problem> {
+    if let Some(spark) = &task.spark {
+        return sizing.application(task, spark).map(|application| (application.here, application.outside));
+    }
+    let Sizing { ceiling, default, .. } = sizing;
     let cpu = task.cpu.or(default.cpu).unwrap_or(Cpu::cores(1));
     let usual = Memory((MEMORY_PER_CPU.0 / 1024).saturating_mul(cpu.0) / 1000 * 1024)
         .min(ceiling.memory)
@@ -38,9 +69,11 @@ pub(crate) fn size(
     ))
 }
 
-/// What each task of a planned step holds.
+/// What each task of a planned step is charged.
 pub fn task_size(task: &Task, plan: &Plan) -> Resources {
-    size(task, &plan.ceiling, plan.default_task).map(|(resources, _)| resources).unwrap_or_default()
+    let (mut here, outside) = size(task, Sizing::of(plan)).unwrap_or_default();
+    here += &outside.unwrap_or_default();
+    here
 }
 
 pub(crate) fn default_task(lineage: &[&Queue]) -> TaskSize {
@@ -54,26 +87,40 @@ pub(crate) fn default_task(lineage: &[&Queue]) -> TaskSize {
 /// A limit on a queue's tasks: its queue, its field, and what it comes to.
 type Bound<'a> = (&'a Queue, &'static str, Resources);
 
-/// `lineage` is a queue and then each above it.
-fn bounds<'a>(lineage: &[&'a Queue], total: &Resources) -> Vec<Bound<'a>> {
+/// `lineage` is a queue and then each above it. Percentages are of `total`, and what nobody limits is `unstated`.
+fn bounds<'a>(lineage: &[&'a Queue], total: &Resources, unstated: &Resources) -> Vec<Bound<'a>> {
     let (mut bounds, mut max) = (Vec::new(), total.clone());
     for queue in lineage.iter().rev() {
+        bounds.push((*queue, "max", queue.max.cap(unstated, &max)));
         max = queue.max.cap(&max, &max);
-        bounds.extend([(*queue, "max", max.clone()), (*queue, "max_task", queue.max_task.cap(total, &max))]);
+        bounds.push((*queue, "max_task", queue.max_task.cap(unstated, &max)));
     }
     let per_user = lineage.iter().find(|queue| !queue.per_user.is_empty());
-    bounds.extend(per_user.map(|queue| (*queue, "per_user", queue.per_user.cap(total, &max))));
+    bounds.extend(per_user.map(|queue| (*queue, "per_user", queue.per_user.cap(unstated, &max))));
     bounds
+}
+
+fn narrow(ceiling: Resources, (.., most): Bound) -> Resources {
+    Resources { cpu: ceiling.cpu.min(most.cpu), memory: ceiling.memory.min(most.memory), ..ceiling }
+}
+
+fn boundless(room: &Room) -> Resources {
+    Resources { named: room.total.named.clone(), ..BOUNDLESS }
+}
+
+/// The most that one task can get with what is in an outside cluster.
+pub(crate) fn quota(lineage: &[&Queue], room: &Room) -> TaskSize {
+    let Resources { cpu, memory, .. } =
+        bounds(lineage, &room.total, &boundless(room)).into_iter().fold(BOUNDLESS, narrow);
+    TaskSize {
+        cpu: (cpu < BOUNDLESS.cpu).then_some(cpu),
+        memory: (memory < BOUNDLESS.memory).then_some(memory),
+    }
 }
 
 /// The most that one task can get.
 pub(crate) fn ceiling(lineage: &[&Queue], room: &Room) -> Resources {
-    let narrow = |ceiling: Resources, (.., most): Bound| Resources {
-        cpu: ceiling.cpu.min(most.cpu),
-        memory: ceiling.memory.min(most.memory),
-        ..ceiling
-    };
-    bounds(lineage, &room.total).into_iter().fold(room.largest.clone(), narrow)
+    bounds(lineage, &room.total, &room.total).into_iter().fold(room.largest.clone(), narrow)
 }
 
 fn beyond_a_queue<'a>(
@@ -91,7 +138,12 @@ fn beyond_a_queue<'a>(
 
 /// The tasks and gangs of a manifest that the nodes, or one of the queues, could never hold.
 /// With no `room`, the cluster is taken to be large enough for anything.
-pub fn size_problems(manifest: &Manifest, lineage: &[&Queue], room: Option<&Room>) -> Vec<Problem> {
+pub fn size_problems(
+    manifest: &Manifest,
+    lineage: &[&Queue],
+    room: Option<&Room>,
+    spark: Option<&SparkPlan>,
+) -> Vec<Problem> {
     let tasks = manifest.tasks();
     let room = room.cloned().unwrap_or_else(|| {
         let named =
@@ -99,13 +151,21 @@ pub fn size_problems(manifest: &Manifest, lineage: &[&Queue], room: Option<&Room
         let boundless = Resources { cpu: Cpu(1 << 60), memory: Memory(1 << 60), named: named.collect() };
         Room { largest: boundless.clone(), total: boundless }
     });
-    let (bounds, ceiling, default) =
-        (bounds(lineage, &room.total), ceiling(lineage, &room), default_task(lineage));
+    let (bounds, ceiling) = (bounds(lineage, &room.total, &boundless(&room)), ceiling(lineage, &room));
+    let sizing = Sizing { ceiling: &ceiling, default: default_task(lineage), spark };
     let of_task = |task: &Task| {
-        let asked = match size(task, &ceiling, default) {
-            Ok((asked, _)) => asked,
-            Err(problem) => return Some(problem),
+        let cluster = task.spark.as_ref().map(|spark| (spark.cluster.is_some(), sizing.cluster(spark)));
+        let (mut asked, outside) = match (size(task, sizing), cluster) {
+            // Only a server knows its clusters.
+            (_, Some((true, None))) => return None,
+            (Ok(size), _) => size,
+            (Err(problem), _) => return Some(problem),
         };
+        let beyond_cluster = cluster.and_then(|(_, cluster)| {
+            let (_, asked, most) = outside.as_ref()?.excess(&outside_node(cluster).size)?;
+            let message = format!("the cluster could never hold {asked}: its `max` is {most}");
+            Some(Invalid::new(message).hint("ask for fewer or smaller executors").at(["spark"]))
+        });
         let beyond_nodes = asked.excess(&room.largest).map(|(field, asked, most)| {
             let is_unknown = task
                 .resources
@@ -120,7 +180,8 @@ pub fn size_problems(manifest: &Manifest, lineage: &[&Queue], room: Option<&Room
                 .hint(hint)
                 .at([field])
         });
-        beyond_nodes.or_else(|| beyond_a_queue(&asked, "", bounds.iter()))
+        asked += &outside.unwrap_or_default();
+        beyond_nodes.or(beyond_cluster).or_else(|| beyond_a_queue(&asked, "", bounds.iter()))
     };
     let mut problems: Vec<_> = tasks
         .iter()
@@ -131,7 +192,7 @@ pub fn size_problems(manifest: &Manifest, lineage: &[&Queue], room: Option<&Room
     let of_gang = |gang: Vec<usize>| {
         let mut asked = Resources::default();
         for (_, task) in gang.iter().map(|step| &tasks[*step]) {
-            asked += &size(task, &ceiling, default).ok()?.0.times(task.gang_members());
+            asked += &size(task, sizing).ok()?.0.times(task.gang_members());
         }
         let beyond_nodes = asked.excess(&room.total).map(|(_, asked, most)| {
             let invalid =

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use neap_model::{Plan, Run};
 use neap_sched::{Blocked, Explanation, Holder, Job, Rejection, Ticket};
-use neap_spec::{Name, Period, QueuePath, RunId, Time};
+use neap_spec::{Name, Period, QueuePath, Resources, RunId, Time};
 
 use crate::Core;
 use crate::gang::Round;
@@ -23,6 +23,10 @@ pub enum Waiting {
         queue: QueuePath,
         most: u32,
         ahead: usize,
+    },
+    /// Neap's applications have as much of an outside cluster as they may.
+    Cluster {
+        asked: Resources,
     },
     Backoff {
         left: Period,
@@ -62,7 +66,7 @@ impl Core {
                 Wait::Room(ticket) => {
                     explained += 1;
                     (
-                        Waiting::Room(scheduler.blocked(ticket)?),
+                        run.waiting(position, scheduler.blocked(ticket)?),
                         (explained <= EXPLAINED).then(|| scheduler.explain(ticket)).flatten(),
                     )
                 }
@@ -78,12 +82,15 @@ impl Core {
         let mut ready = (0..run.steps.len()).filter(|step| run.steps[*step].unmet == 0);
         ready.find_map(|step| match self.wait_of(run, step, now)?.1 {
             Wait::Known(waiting) => Some(waiting),
-            Wait::Room(ticket) => self.outside.scheduler.blocked(ticket).map(Waiting::Room),
+            Wait::Room(ticket) => {
+                self.outside.scheduler.blocked(ticket).map(|blocked| run.waiting(step, blocked))
+            }
         })
     }
 
     /// What the first steps of a previewed run would wait for, if it were submitted now.
     pub fn why_preview(&mut self, record: Run, plan: Arc<Plan>) -> Vec<StepWait> {
+        self.describe_clusters(&plan);
         let run = LiveRun::new(record, plan, &self.outside.durations);
         // A queue that comes with the submission is not there yet; the nearest that is stands in for it.
         let queue = run
@@ -109,7 +116,12 @@ impl Core {
                 .scheduler
                 .explain_new(&job, request)
                 .filter(|found| found.blocked != Blocked::Ready)?;
-            Some(self.step_wait(step, tasks, Waiting::Room(explanation.blocked.clone()), Some(explanation)))
+            Some(self.step_wait(
+                step,
+                tasks,
+                run.waiting(position, explanation.blocked.clone()),
+                Some(explanation),
+            ))
         };
         (0..run.steps.len())
             .filter(|position| run.steps[*position].unmet == 0)
@@ -172,12 +184,31 @@ impl Core {
     }
 }
 
+impl LiveRun {
+    /// A task and its share of an outside cluster are no gang to the user.
+    fn waiting(&self, position: usize, blocked: Blocked) -> Waiting {
+        match (&self.steps[position].far, blocked) {
+            (Some(far), Blocked::Nodes { asked, .. }) if asked == far.part.resources => {
+                Waiting::Cluster { asked }
+            }
+            (Some(_), Blocked::Nodes { asked, rejections, .. }) => {
+                Waiting::Room(Blocked::Nodes { asked, rejections, placed: 0, members: 1 })
+            }
+            (_, blocked) => Waiting::Room(blocked),
+        }
+    }
+}
+
 impl Waiting {
     /// What would help.
     pub fn hint(&self) -> Option<String> {
-        let Self::Room(blocked) = self else {
-            return matches!(self, Self::RunLimit { .. })
-                .then(|| "runs that wait for room count too; wait, cancel one, or raise the queue's `max_running_runs`".into());
+        let blocked = match self {
+            Self::Room(blocked) => blocked,
+            Self::RunLimit { .. } => {
+                return Some("runs that wait for room count too; wait, cancel one, or raise the queue's `max_running_runs`".into());
+            }
+            Self::Cluster { .. } => return Some("ask for less, or have the cluster's `max` raised".into()),
+            Self::Backoff { .. } | Self::Upstream { .. } | Self::Gang => return None,
         };
         Some(match blocked {
             Blocked::Ready | Blocked::Reclaiming => return None,
@@ -266,6 +297,7 @@ impl fmt::Display for Waiting {
             Self::RunLimit { queue, most, .. } => {
                 write!(f, "queue {queue} has its most of {most} running runs")
             }
+            Self::Cluster { asked } => write!(f, "its cluster's `max` leaves no room for {asked}"),
             Self::Backoff { left } => write!(f, "it failed, and is retried in {left}"),
             Self::Gang => f.write_str("its gang is being stopped, and then goes again"),
             Self::Upstream { steps } => {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::Access;
 
 /// Who and where the user is, where their tools are, and how their network is reached.
-const NAMES: [&str; 22] = [
+const NAMES: [&str; 25] = [
     "PATH",
     "HOME",
     "USER",
@@ -17,6 +17,9 @@ const NAMES: [&str; 22] = [
     "LD_LIBRARY_PATH",
     "JAVA_HOME",
     "SPARK_HOME",
+    "SPARK_CONF_DIR",
+    "HADOOP_CONF_DIR",
+    "YARN_CONF_DIR",
     "PYSPARK_PYTHON",
     "VIRTUAL_ENV",
     "CONDA_PREFIX",
@@ -36,12 +39,19 @@ pub(crate) const USUAL_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
 pub(crate) type Environment = BTreeMap<String, String>;
 
+fn is_inherited(name: &str) -> bool {
+    NAMES.iter().any(|known| known.eq_ignore_ascii_case(name))
+        || PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+}
+
+/// Whether it is of the kind that says where things are, and so may be shown.
+pub(crate) fn is_about_tools(name: &str) -> bool {
+    is_inherited(name)
+        || ["SPARK_", "PYSPARK_", "PYTHON", "HADOOP_"].iter().any(|prefix| name.starts_with(prefix))
+}
+
 /// The part of this process's environment that is passed on.
 pub fn inherited_environment() -> BTreeMap<String, String> {
-    let is_inherited = |name: &str| {
-        NAMES.iter().any(|known| known.eq_ignore_ascii_case(name))
-            || PREFIXES.iter().any(|prefix| name.starts_with(prefix))
-    };
     let variables =
         std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
     variables.filter(|(name, _)| is_inherited(name)).collect()

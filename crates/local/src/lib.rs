@@ -11,11 +11,16 @@ mod machine;
 mod places;
 mod protocol;
 mod runner;
+mod spark;
 mod system;
 
 pub use accounts::find_account;
 pub use environment::inherited_environment;
 pub use machine::{machine_size, wait_for_exit};
 pub use places::{Places, SocketPath, remove_directory};
-pub use runner::{Config, Runner, Secrets};
+pub use runner::{Config, Inspector, Runner, Secrets};
+pub use spark::{Release, conf_directory, read_spark_env};
 pub use system::own_program_detached;
+
+/// To the keeper's child this is Neap itself, whatever has become of its file and whoever may reach that.
+const OWN_PROGRAM: &str = "/proc/self/exe";

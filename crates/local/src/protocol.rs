@@ -61,6 +61,15 @@ pub struct Spawn {
     pub grace: Period,
     pub log: Log,
     pub rotation: Rotation,
+    pub standby: Option<Standby>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Standby {
+    /// It is one: its output is dropped until it is claimed, and it is stopped when the server goes.
+    Waits,
+    /// That one becomes this attempt, if it is still there. Otherwise the attempt is spawned as any other.
+    Claims(AttemptId),
 }
 
 pub fn encode(message: &impl Serialize, to: &mut Vec<u8>) {

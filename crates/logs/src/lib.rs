@@ -37,6 +37,11 @@ impl Log {
         logs.join(run.to_string())
     }
 
+    /// A folder for what else is kept of the attempt.
+    pub fn annex(&self) -> PathBuf {
+        self.directory.join(format!("{}.annex", self.serial))
+    }
+
     fn file(&self, number: u32) -> PathBuf {
         self.directory.join(format!("{}.{number}", self.serial))
     }

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use neap_spec::{FullPath, Name, Period, Pool, Queue, QueuePath, RunId, State};
+use neap_spec::{Cluster, FullPath, Name, Period, Pool, Queue, QueuePath, RunId, State};
 
-use crate::{Attempt, AttemptId, Booking, Definition, Plan, Run, Tenancy, TenancyChanges};
+use crate::{Attempt, AttemptId, Booking, Definition, Plan, Run, StoredRuntime, Tenancy, TenancyChanges};
 
 /// The latest form of each record that changed; `None` deletes it.
 #[derive(Debug, Default)]
@@ -13,6 +13,8 @@ pub struct Changes {
     pub queues: BTreeMap<QueuePath, Option<Queue>>,
     pub definitions: BTreeMap<FullPath, Option<Arc<Definition>>>,
     pub pools: BTreeMap<Name, Option<Pool>>,
+    pub runtimes: BTreeMap<Name, Option<Arc<StoredRuntime>>>,
+    pub clusters: BTreeMap<Name, Option<Cluster>>,
     /// Whether each node is cordoned.
     pub cordons: BTreeMap<Name, bool>,
     /// How long steps have taken, by a hash of what they run.
@@ -34,6 +36,8 @@ impl Changes {
             queues,
             definitions,
             pools,
+            runtimes,
+            clusters,
             cordons,
             durations,
             plans,
@@ -46,6 +50,8 @@ impl Changes {
         } = self;
         let catalog = queues.len() + definitions.len() + pools.len() + cordons.len() + durations.len();
         catalog
+            + runtimes.len()
+            + clusters.len()
             + plans.len()
             + runs.len()
             + steps.len()
@@ -88,6 +94,8 @@ pub struct Snapshot {
     pub queues: Vec<Queue>,
     pub definitions: Vec<Definition>,
     pub pools: Vec<Pool>,
+    pub runtimes: Vec<StoredRuntime>,
+    pub clusters: Vec<Cluster>,
     pub cordoned: Vec<Name>,
     pub durations: Vec<(u64, Period)>,
     pub runs: Vec<RunHistory>,

@@ -9,6 +9,9 @@ mod runner;
 mod tenancy;
 
 pub use changes::{Changes, RunHistory, Snapshot};
-pub use records::{Attempt, AttemptId, Booking, Definition, Devices, Ending, Phase, Plan, Run, Start, Stop};
+pub use records::{
+    Attempt, AttemptId, Booking, Definition, Devices, Ending, Phase, Plan, Run, SparkPlan, Start, Stop,
+    StoredRuntime,
+};
 pub use runner::{Input, Launch, Node, Order, Program, Report, Session, SparkLaunch, Wanted};
 pub use tenancy::{Account, AuditEntry, Identity, Sealed, Secret, Tenancy, TenancyChanges, Token, User};

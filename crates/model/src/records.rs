@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
+use std::sync::Arc;
 
 use indexmap::IndexMap;
 use neap_spec::{
-    Caller, Cause, Manifest, Name, Period, QueuePath, Resources, RunId, State, TaskSize, Time, Uploads,
-    Workflow,
+    Caller, Cause, Cluster, Manifest, Name, Period, QueuePath, Resources, RunId, Runtime, State, TaskSize,
+    Time, Uploads, Workflow,
 };
 use serde::{Deserialize, Serialize};
 
@@ -54,6 +55,29 @@ pub struct Plan {
     pub ceiling: Resources,
     /// Its queue's.
     pub default_task: TaskSize,
+    /// If any step runs Spark.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub spark: Option<Box<SparkPlan>>,
+    /// It is cancelled once its client has gone.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_attached: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StoredRuntime {
+    pub spec: Runtime,
+    pub uploads: Uploads,
+}
+
+/// The runtimes and clusters that a run's steps name, as they were when it was submitted.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct SparkPlan {
+    pub runtimes: BTreeMap<Name, Arc<StoredRuntime>>,
+    pub clusters: BTreeMap<Name, Cluster>,
+    /// The most that one task could get with what is in an outside cluster.
+    pub quota: TaskSize,
+    /// It is a History Server, and is given the event log of this attempt.
+    pub replays: Option<AttemptId>,
 }
 
 /// `serial` counts a run's attempts from 1, across its steps.

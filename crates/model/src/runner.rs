@@ -8,10 +8,11 @@
 
 use std::sync::Arc;
 
-use neap_spec::{FullPath, Memory, Name, Period, Progress, RelativePath, Spark, Upload};
+use neap_spark::Application;
+use neap_spec::{Cluster, FullPath, Memory, Name, Period, Progress, RelativePath, Resources, Upload};
 use serde::{Deserialize, Serialize};
 
-use crate::{AttemptId, Devices, Ending, Plan, Start};
+use crate::{AttemptId, Devices, Ending, Plan, Start, StoredRuntime};
 
 /// An unbroken stretch of a runner's memory of a node.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -72,6 +73,8 @@ pub struct Launch {
     pub env: Vec<(String, String)>,
     /// More variables, each with the secret that the runner is to fill it with.
     pub secrets: Vec<(String, FullPath)>,
+    /// What it holds on its node.
+    pub resources: Resources,
     pub memory_limit: Option<Memory>,
     pub grace: Period,
     pub files: Vec<Upload>,
@@ -87,10 +90,13 @@ pub enum Program {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct SparkLaunch {
-    pub spark: Spark,
-    pub name: String,
-    pub cores: u32,
-    pub heap: Memory,
+    pub application: Application,
+    pub runtime: Option<Arc<StoredRuntime>>,
+    pub cluster: Option<Cluster>,
+    /// Marks its application in an outside cluster. An attempt that follows a lost one has the same, and takes that over.
+    pub tag: String,
+    pub follows_a_fault: bool,
+    pub replays: Option<AttemptId>,
 }
 
 /// An output of an earlier attempt, to be laid into the task's directory at the same path.

@@ -72,7 +72,10 @@ impl Scheduler {
                 && branch.idle != Vector::ZERO
                 && self.tree.branches[child].idle == Vector::ZERO
             {
-                classes = classes.and(&self.classes.within(&self.tree.open_room(child)));
+                let mut open = self.classes.within(&self.tree.open_room(child));
+                // Reserves are of Neap's own nodes, where these need little.
+                open.add(&self.classes.reaching_outside);
+                classes = classes.and(&open);
             }
             self.search(child, &classes, search)
         };

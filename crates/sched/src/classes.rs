@@ -61,6 +61,8 @@ pub(crate) struct Classes {
     sizes: Vec<[u64; 2]>,
     /// Those that need a named resource.
     pub with_named: Bits,
+    /// Gangs that have a part in an outside cluster.
+    pub reaching_outside: Bits,
     pub largest: Vector,
     unused: usize,
     /// Those that could be placed if the nodes were empty.
@@ -147,7 +149,12 @@ impl Classes {
         self.gangs.retain(|gang| !swept.contains(*gang));
         self.largest = self.all.iter().fold(Vector::ZERO, |largest, (_, class)| largest.max(class.size));
         let of_nodes = self.by_node.iter_mut().flat_map(|node| [&mut node.possible, &mut node.fitting]);
-        for set in of_nodes.chain([&mut self.possible, &mut self.fitting, &mut self.with_named]) {
+        for set in of_nodes.chain([
+            &mut self.possible,
+            &mut self.fitting,
+            &mut self.with_named,
+            &mut self.reaching_outside,
+        ]) {
             *set = set.without(&swept);
         }
     }
@@ -166,7 +173,13 @@ impl Classes {
             Kind::Single { size, rule } => (*size, *rule),
             Kind::Gang(parts) => {
                 let is_possible = parts.iter().all(|(part, _)| self.possible.contains(*part));
-                self.possible.set(id, is_possible && self.all[id].size.fits_in(&cluster.total));
+                let is_outside = |(part, _): &(usize, u32)| {
+                    self.rule(*part).is_some_and(|state| state.rule.nodes.outside.is_some())
+                };
+                let reaches_outside = parts.iter().any(is_outside);
+                self.reaching_outside.set(id, reaches_outside);
+                self.possible
+                    .set(id, is_possible && (reaches_outside || self.all[id].size.fits_in(&cluster.total)));
                 return self.fitting.set(id, self.possible.contains(id));
             }
         };

@@ -164,6 +164,9 @@ impl Scheduler {
         let Hold { lane, node, is_leaving, ticket, .. } = self.holds.all[id];
         let change = |account: &mut Vector| *account = *account + new - old;
         change(&mut self.cluster.nodes[node].used);
+        if self.cluster.nodes[node].spec.is_outside {
+            change(&mut self.tree.outside);
+        }
         if is_leaving {
             change(&mut self.cluster.nodes[node].leaving);
         }

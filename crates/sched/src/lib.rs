@@ -86,6 +86,13 @@ pub struct Part {
     pub placement: Option<Arc<Placement>>,
 }
 
+impl Part {
+    /// It is the share of an outside cluster that goes with another part's task.
+    pub fn is_outside(&self) -> bool {
+        self.placement.as_ref().is_some_and(|placement| placement.nodes.outside.is_some())
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Decision {
     /// The members of a gang come one after another.

@@ -122,6 +122,11 @@ impl Ask {
         }
     }
 
+    /// Its members, but for a share of an outside cluster.
+    pub fn tasks(&self) -> u32 {
+        self.members() - self.request.parts.iter().skip(1).filter(|part| part.is_outside()).count() as u32
+    }
+
     pub fn key(&self, id: usize) -> AskKey {
         let Request { ticket, remaining, .. } = self.request;
         let is_elastic = matches!(ticket.role, Role::Elastic { .. });
@@ -239,7 +244,7 @@ impl Scheduler {
     pub(crate) fn change_ask(&mut self, id: usize, change: impl FnOnce(&mut Ask)) {
         let ask = &mut self.asks[id];
         let state = |ask: &Ask| {
-            (ask.left > 0 && !ask.is_parked, u64::from(ask.left + ask.promised) * u64::from(ask.members()))
+            (ask.left > 0 && !ask.is_parked, u64::from(ask.left + ask.promised) * u64::from(ask.tasks()))
         };
         let (was_filed, waited) = state(ask);
         change(ask);

@@ -120,6 +120,11 @@ impl Cluster {
         self.nodes.iter().enumerate().filter(|(_, node)| !node.is_gone)
     }
 
+    /// Neap's own nodes, without those that stand for outside clusters.
+    pub fn own(&self) -> impl Iterator<Item = (usize, &NodeState)> {
+        self.present().filter(|(_, node)| !node.spec.is_outside)
+    }
+
     /// How much a task would rather not have the node, 0 being best, or why it cannot.
     pub fn judge(&self, rule: &Rule, node: &NodeState) -> Result<u32, Rejection> {
         node.unavailability().map_or(Ok(()), Err)?;
@@ -127,6 +132,9 @@ impl Cluster {
     }
 
     fn judge_by_rule(&self, rule: &Rule, node: &Node) -> Result<u32, Rejection> {
+        if node.is_outside || rule.nodes.outside.is_some() {
+            return (rule.nodes.outside.as_ref() == Some(&node.name)).then_some(0).ok_or(Rejection::Excluded);
+        }
         if let Some(label) = rule.nodes.required.mismatches(node).next() {
             return Err(Rejection::Label(label.into()));
         }
@@ -163,7 +171,9 @@ impl Cluster {
         let is_in_service = |node: &&NodeState| {
             let mut pools = self.pools.values().filter(|(pool, _)| pool.holds(&node.spec)).peekable();
             let is_plain = pools.peek().is_none() || self.judge(&Rule::default(), node).is_ok();
-            node.unavailability().is_none() && (is_plain || pools.any(|(_, is_open)| *is_open))
+            !node.spec.is_outside
+                && node.unavailability().is_none()
+                && (is_plain || pools.any(|(_, is_open)| *is_open))
         };
         self.total = self.nodes.iter().filter(is_in_service).map(|node| node.size).sum();
     }
@@ -221,7 +231,7 @@ impl Cluster {
             return false;
         }
         // A fault that is everywhere is not the nodes', and the last node is better than none.
-        let present = self.present().count();
+        let present = self.own().count();
         let may_be_spared = self.aside.len() < (present / 5).max(1).min(present.saturating_sub(1));
         if may_be_spared {
             (self.nodes[position].aside_until, self.nodes[position].streak) = (Some(now + SET_ASIDE), None);
@@ -294,7 +304,7 @@ impl Scheduler {
     }
 
     pub fn nodes(&self) -> impl Iterator<Item = NodeStatus<'_>> {
-        self.cluster.present().map(|(_, node)| NodeStatus {
+        self.cluster.own().map(|(_, node)| NodeStatus {
             node: &node.spec,
             used: self.dimensions.resources(node.used),
             pools: self
@@ -307,6 +317,11 @@ impl Scheduler {
             is_cordoned: node.is_cordoned,
             aside_until: node.aside_until,
         })
+    }
+
+    pub fn outside_use(&self, name: &Name) -> Resources {
+        let used = |position: &usize| self.dimensions.resources(self.cluster.nodes[*position].used);
+        self.cluster.positions.get(name).map(used).unwrap_or_default()
     }
 
     /// Brings back the nodes whose time aside is over.

@@ -116,6 +116,8 @@ pub(crate) struct Tree {
     queues: FxHashMap<QueuePath, usize>,
     lanes: FxHashMap<(QueuePath, Name), usize>,
     pub total: Vector,
+    /// Of the root's use, what is in outside clusters.
+    pub outside: Vector,
     pub has_reserves: bool,
     /// The branches that have a guarantee, parents first.
     pub guaranteed: Vec<usize>,
@@ -134,6 +136,7 @@ impl Default for Tree {
             queues,
             lanes,
             total: Vector::ZERO,
+            outside: Vector::ZERO,
             has_reserves: false,
             guaranteed: Vec::new(),
             changed: Vec::new(),
@@ -314,7 +317,7 @@ impl Tree {
                 let others_reserves = branch.idle_beneath - own_reserves;
                 own_reserves += branch.slack();
                 let max = match id {
-                    ROOT if others_reserves != Vector::ZERO => self.total,
+                    ROOT if others_reserves != Vector::ZERO => self.total + self.outside,
                     _ if branch.limits.is_capped => branch.limits.max,
                     _ => return None,
                 };

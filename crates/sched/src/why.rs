@@ -93,7 +93,7 @@ impl Scheduler {
             } else {
                 Vec::new()
             },
-            ahead: ahead.iter().map(|other| u64::from(other.left) * u64::from(other.members())).sum(),
+            ahead: ahead.iter().map(|other| u64::from(other.left) * u64::from(other.tasks())).sum(),
             has_reservation: reservation.is_some(),
             reclaims_at: self.reclaims_at(ask.lane),
             start,
@@ -163,7 +163,9 @@ impl Scheduler {
         let part =
             (0..ask.classes.len()).find(|part| placed(*part) < ask.request.parts[*part].count).unwrap_or(0);
         let (draft, mut rejections) = (Draft::new(self, ask), BTreeMap::new());
-        for (position, node) in self.cluster.present() {
+        let is_outside = ask.request.parts[part].is_outside();
+        for (position, node) in self.cluster.present().filter(|(_, node)| node.spec.is_outside == is_outside)
+        {
             let taken: Vector = places
                 .iter()
                 .filter(|(_, other)| *other == position)

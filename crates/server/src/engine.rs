@@ -8,7 +8,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use neap_core::{Core, Effects};
-use neap_local::Runner;
+use neap_local::{Inspector, Runner};
 use neap_model::{Changes, Order, Report};
 use neap_spec::Time;
 use neap_store::Store;
@@ -47,12 +47,12 @@ impl Engine {
         mut store: Store,
         runner: neap_local::Config,
         hub: Arc<Hub>,
-    ) -> anyhow::Result<(Self, JoinHandle<()>)> {
+    ) -> anyhow::Result<(Self, Inspector, JoinHandle<()>)> {
         let (inbox, requests) = mpsc::channel(BATCH);
         let (orders, runners_orders) = mpsc::unbounded_channel();
         let (runners_reports, reports) = mpsc::unbounded_channel();
         let runner = Runner::new(runner, runners_reports)?;
-        let stop = CancellationToken::new();
+        let (inspector, stop) = (runner.inspector(), CancellationToken::new());
         let engine = Loop {
             core: Core::restore(store.load()?),
             store,
@@ -73,7 +73,7 @@ impl Engine {
             });
             runtime.shutdown_background();
         })?;
-        Ok((Self { inbox, stop }, thread))
+        Ok((Self { inbox, stop }, inspector, thread))
     }
 
     pub fn stop(&self) {

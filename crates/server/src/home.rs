@@ -26,6 +26,8 @@ pub struct Address {
     /// Absent once it has stopped in good order.
     pub pid: Option<u32>,
     pub listen: SocketAddr,
+    /// The gateway's.
+    pub http: SocketAddr,
     pub size: Resources,
 }
 

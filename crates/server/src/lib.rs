@@ -1,6 +1,8 @@
 //! The server: one loop that owns the live state, and the routes around it.
 
 mod accounts;
+mod archive;
+mod attachments;
 mod audit;
 mod engine;
 mod failure;
@@ -8,21 +10,22 @@ mod home;
 mod hub;
 mod readers;
 mod routes;
+mod sites;
 mod tls;
 mod trace;
 mod vault;
 mod views;
 mod watch;
 
-use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use axum::serve::ListenerExt;
 use neap_api::Info;
-use neap_blobs::Blobs;
-use neap_local::Places;
+use neap_blobs::{Blobs, Bucket};
+use neap_local::{Inspector, Places};
 use neap_logs::Rotation;
 use neap_spec::{Digest, Node, QueueRule, Settings};
 use neap_store::{Location, Store};
@@ -59,6 +62,10 @@ struct App {
     large_bodies: routes::LargeBodies,
     engine: Engine,
     readers: Readers,
+    runner: Inspector,
+    attachments: attachments::Attachments,
+    /// Of the gateway's sites.
+    domain: String,
     hub: Arc<Hub>,
     blobs: Blobs,
     places: Places,
@@ -88,11 +95,22 @@ pub fn serve(home: &Home, settings: &Settings, on_ready: impl FnOnce(&Info)) -> 
     let vault = home.create_keys().map_err(Into::into).and_then(|keys| Vault::new(&keys));
     let vault = Arc::new(vault.with_context(|| format!("cannot use `secrets.key` in {home}"))?);
     let tls = tls::acceptor(settings)?;
-    let tcp = listen(settings, home)?;
-    let address =
-        Address { pid: Some(std::process::id()), listen: tcp.local_addr()?, size: node.size.clone() };
+    let before = home.address();
+    let api = listen(
+        settings.listen,
+        Ipv4Addr::LOCALHOST.into(),
+        before.as_ref().map(|before| before.listen),
+        settings,
+    )?;
+    let gateway =
+        listen(settings.http_listen, api.local_addr()?.ip(), before.map(|before| before.http), settings)?;
+    let (pid, size) = (Some(std::process::id()), node.size.clone());
+    let address = Address { pid, listen: api.local_addr()?, http: gateway.local_addr()?, size };
     let places = Places { home: home.path().into() };
-    let blobs = Blobs::open(&home.path().join("blobs")).context("cannot open the uploads")?;
+    _ = neap_api::crypto().install_default();
+    let bucket = settings.s3.as_ref().map(Bucket::new).transpose().context("cannot use `s3`")?;
+    let fast_start = settings.fast_start.unwrap_or(true);
+    let blobs = Blobs::open(&home.path().join("blobs"), bucket).context("cannot open the uploads")?;
     let hub = Arc::new(Hub::default());
     let runner = neap_local::Config {
         places: places.clone(),
@@ -103,10 +121,14 @@ pub fn serve(home: &Home, settings: &Settings, on_ready: impl FnOnce(&Info)) -> 
         devices: settings.node.devices.clone(),
         rotation,
         has_own_environment: !settings.is_automatic,
+        s3: settings.s3.clone(),
+        fast_start,
+        standbys: settings.standbys.unwrap_or(2) as usize,
     };
-    let (engine, engine_thread) = Engine::start(store, runner, hub.clone())?;
+    let (engine, runner, engine_thread) = Engine::start(store, runner, hub.clone())?;
     let info = Info {
         url: format!("{}://{}", if tls.is_some() { "https" } else { "http" }, address.listen),
+        http: address.http.to_string(),
         pid: std::process::id(),
         version: VERSION.into(),
         home: home.to_string(),
@@ -123,6 +145,9 @@ pub fn serve(home: &Home, settings: &Settings, on_ready: impl FnOnce(&Info)) -> 
         large_bodies: Default::default(),
         engine,
         readers,
+        runner,
+        attachments: Default::default(),
+        domain: settings.domain.clone().unwrap_or("localhost".into()),
         hub,
         blobs,
         places,
@@ -131,7 +156,7 @@ pub fn serve(home: &Home, settings: &Settings, on_ready: impl FnOnce(&Info)) -> 
 
     let workers = std::thread::available_parallelism().map_or(2, usize::from).clamp(2, 8);
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?;
-    let served = runtime.block_on(answer(&app, tcp, tls, home, || {
+    let served = runtime.block_on(answer(&app, [api, gateway], tls, home, || {
         home.publish(&address);
         on_ready(&app.info);
     }));
@@ -144,7 +169,7 @@ pub fn serve(home: &Home, settings: &Settings, on_ready: impl FnOnce(&Info)) -> 
 
 async fn answer(
     app: &Arc<App>,
-    tcp: TcpListener,
+    [api, gateway]: [TcpListener; 2],
     tls: Option<TlsAcceptor>,
     home: &Home,
     on_ready: impl FnOnce(),
@@ -153,23 +178,27 @@ async fn answer(
     let socket = home.socket()?;
     _ = std::fs::remove_file(&socket);
     let unix = tokio::net::UnixListener::bind(&socket).context("cannot listen in the home")?;
-    tcp.set_nonblocking(true)?;
-    let tcp = tokio::net::TcpListener::from_std(tcp)?.tap_io(|stream| _ = stream.set_nodelay(true));
     on_ready();
 
-    let router = routes::router(app.clone());
+    let (router, sites) =
+        (routes::router(app.clone()), sites::Sites { app: app.clone(), known: Default::default() });
     let stopping = || app.stopping.clone().cancelled_owned();
-    let over_tcp = match tls {
-        Some(tls) => {
-            let listener = TlsListener::new(tcp, tls);
-            tokio::spawn(
-                axum::serve(listener, router.clone()).with_graceful_shutdown(stopping()).into_future(),
-            )
-        }
-        None => {
-            tokio::spawn(axum::serve(tcp, router.clone()).with_graceful_shutdown(stopping()).into_future())
-        }
+    let serve = |tcp: TcpListener, router: axum::Router| {
+        tcp.set_nonblocking(true)?;
+        let tcp = tokio::net::TcpListener::from_std(tcp)?.tap_io(|stream| _ = stream.set_nodelay(true));
+        anyhow::Ok(match tls.clone() {
+            Some(tls) => tokio::spawn(
+                axum::serve(TlsListener::new(tcp, tls), router)
+                    .with_graceful_shutdown(stopping())
+                    .into_future(),
+            ),
+            None => tokio::spawn(axum::serve(tcp, router).with_graceful_shutdown(stopping()).into_future()),
+        })
     };
+    let over_tcp = serve(api, router.clone())?;
+    serve(gateway, neap_gateway::router(sites, &app.domain, tls.is_some()))?;
+    tokio::spawn(archive::keep_archiving(app.clone()));
+    tokio::spawn(attachments::expect_clients(app.clone()));
     let over_unix = axum::serve(unix, router).with_graceful_shutdown(stopping()).into_future();
     let deadline = async {
         tokio::select! {
@@ -188,8 +217,13 @@ async fn answer(
 }
 
 /// Where it is told to, or else on the port that this home had last, if that is still free.
-fn listen(settings: &Settings, home: &Home) -> Result<TcpListener> {
-    if let Some(address) = settings.listen {
+fn listen(
+    told: Option<SocketAddr>,
+    usual: IpAddr,
+    last: Option<SocketAddr>,
+    settings: &Settings,
+) -> Result<TcpListener> {
+    if let Some(address) = told {
         if !address.ip().is_loopback() && settings.tls_cert.is_none() && !settings.allow_plaintext {
             bail!(
                 "on {address}, tokens would cross the network in the clear; pass --tls-cert and --tls-key, or --allow-plaintext if a proxy adds TLS"
@@ -197,8 +231,8 @@ fn listen(settings: &Settings, home: &Home) -> Result<TcpListener> {
         }
         return TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"));
     }
-    let ports = [home.address().map_or(0, |address| address.listen.port()), 0];
-    Ok(TcpListener::bind(&ports.map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)))[..])?)
+    let ports = [last.map_or(0, |last| last.port()), 0];
+    Ok(TcpListener::bind(&ports.map(|port| SocketAddr::from((usual, port)))[..])?)
 }
 
 fn tenant_directory(settings: &Settings, home: &Home) -> Result<std::path::PathBuf> {

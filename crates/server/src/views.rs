@@ -18,6 +18,7 @@ pub(crate) fn summary(run: &Run) -> api::Run {
         created_at: run.created_at,
         started_at: run.started_at,
         ended_at: run.ended_at,
+        ui: None,
         params: Default::default(),
         steps: Vec::new(),
     }
@@ -54,6 +55,9 @@ pub(crate) fn attempt(attempt: &Attempt) -> api::Attempt {
         started_at: attempt.start().map_or(attempt.admitted_at, |start| start.at),
         ended_at: ending.map(|ending| ending.at),
         retry_at: if let Phase::Ended { retry_at, .. } = attempt.phase { retry_at } else { None },
+        application: None,
+        driver: None,
+        launch: None,
     }
 }
 
@@ -108,6 +112,8 @@ pub(crate) fn preview(plan: &Plan, reasons: Vec<api::Reason>) -> api::Preview {
         after: step.after.clone(),
         count: step.task.count(),
         resources: neap_core::task_size(&step.task, plan),
+        launch: None,
+        obstacle: None,
     });
     let (name, queue) = (plan.workflow.name.clone(), plan.workflow.queue.clone());
     api::Preview { name, queue, params: plan.params.clone(), steps: steps.collect(), reasons }
@@ -215,6 +221,11 @@ pub(crate) fn events(changes: &Changes) -> impl Iterator<Item = (Option<RunId>, 
     );
     let queues =
         queues.chain(changes.cordons.keys().map(move |name| changed("node", name.to_string(), true)));
+    let runtimes =
+        changes.runtimes.iter().map(move |(name, one)| changed("runtime", name.to_string(), one.is_some()));
+    let clusters =
+        changes.clusters.iter().map(move |(name, one)| changed("cluster", name.to_string(), one.is_some()));
+    let queues = queues.chain(runtimes).chain(clusters);
     let definitions = changes.definitions.iter();
     let definitions =
         definitions.map(move |(path, stored)| changed("definition", path.to_string(), stored.is_some()));

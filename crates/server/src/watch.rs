@@ -12,6 +12,7 @@ use neap_spec::{RunId, suggest};
 use tokio::time::{Instant, sleep_until};
 
 use crate::App;
+use crate::attachments::Attachment;
 use crate::failure::{Failure, Result};
 use crate::hub::Subscription;
 use crate::routes::Who;
@@ -31,6 +32,7 @@ pub(crate) struct Watch {
     backlog: Backlog,
     has_ended: bool,
     paused_until: Instant,
+    _attachment: Option<Attachment>,
 }
 
 /// What is to be sent, in order, and how far each log has been read.
@@ -60,6 +62,10 @@ impl Watch {
         }
         let (live, backlog, paused_until) = (BTreeMap::new(), Backlog::default(), Instant::now());
         let has_ended = run.state.has_ended();
+        if has_ended && query.output {
+            app.restore_logs(id).await?;
+        }
+        let _attachment = (query.attach && !has_ended && run.user == who.user.name).then(|| app.attach(id));
         let mut watch = Self {
             app,
             id,
@@ -70,6 +76,7 @@ impl Watch {
             backlog,
             has_ended,
             paused_until,
+            _attachment,
         };
         let mut attempts: Vec<_> = run.steps.iter().flat_map(|step| &step.attempts).collect();
         attempts.sort_by_key(|attempt| attempt.serial);

@@ -4,9 +4,11 @@
 //! together with all the problems, each tied to the field that caused it.
 
 mod access;
+mod cluster;
 mod env;
 mod files;
 mod graph;
+mod launch;
 pub mod limits;
 mod manifest;
 mod names;
@@ -16,6 +18,7 @@ mod problem;
 mod queue;
 mod read;
 mod resources;
+mod runtime;
 mod settings;
 mod spark;
 mod state;
@@ -28,9 +31,11 @@ mod units;
 mod workflow;
 
 pub use access::{Access, Principal, QueueRule, Role, RunAs};
+pub use cluster::{Cluster, DeployMode, Master};
 pub use env::EnvValue;
 pub use files::{Digest, RelativePath, Source, Upload, Uploads};
 pub use graph::Graph;
+pub use launch::{JvmStart, LaunchReport, Sourced};
 pub use manifest::{Manifest, ManifestFile};
 pub use names::{FullPath, Name, QueuePath, RunId};
 pub use placement::{Gang, Node, NodeRules, NodeTraits, Placement, Selector, Strategy};
@@ -38,7 +43,8 @@ pub use pool::{Closing, Opening, Pool};
 pub use problem::{Invalid, Problem, suggest};
 pub use queue::{Expiry, Order, Preemption, Queue, TaskSize};
 pub use resources::{Count, Limit, Resources, Share};
-pub use settings::Settings;
+pub use runtime::{Celeborn, JuiceFs, Runtime};
+pub use settings::{S3, Settings};
 pub use spark::{Executors, LogLevel, Spark, SparkProcess, SparkVersion};
 pub use state::{Cause, Progress, State, Stream};
 pub use task::{Caller, Command, Overrides, Task};

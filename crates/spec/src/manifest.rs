@@ -8,13 +8,17 @@ use utoipa::ToSchema;
 
 use crate::read::{self, Field, Read};
 use crate::tree::{self, Node};
-use crate::{FullPath, Invalid, Job, Name, Pool, Problem, Queue, Task, Workflow, limits};
+use crate::{
+    Cluster, FullPath, Invalid, Job, Name, Pool, Problem, Queue, Runtime, Source, Task, Workflow, limits,
+};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(tag = "kind")]
 pub enum Manifest {
     Queue(Queue),
     Pool(Pool),
+    Runtime(Runtime),
+    Cluster(Cluster),
     Job(Job),
     Workflow(Workflow),
 }
@@ -29,6 +33,8 @@ impl Manifest {
         match self {
             Self::Queue(_) => "queue",
             Self::Pool(_) => "pool",
+            Self::Runtime(_) => "runtime",
+            Self::Cluster(_) => "cluster",
             Self::Job(_) => "job",
             Self::Workflow(_) => "workflow",
         }
@@ -42,7 +48,9 @@ impl Manifest {
     pub fn full_name(&self) -> String {
         match self {
             Self::Queue(queue) => queue.name.to_string(),
-            Self::Pool(pool) => pool.name.to_string(),
+            Self::Pool(Pool { name, .. })
+            | Self::Runtime(Runtime { name, .. })
+            | Self::Cluster(Cluster { name, .. }) => name.to_string(),
             Self::Job(_) | Self::Workflow(_) => self.path().map(|path| path.to_string()).unwrap_or_default(),
         }
     }
@@ -62,7 +70,7 @@ impl Manifest {
     /// The full path of a job or workflow.
     pub fn path(&self) -> Option<FullPath> {
         match self {
-            Self::Queue(_) | Self::Pool(_) => None,
+            Self::Queue(_) | Self::Pool(_) | Self::Runtime(_) | Self::Cluster(_) => None,
             Self::Job(Job { name, queue, .. }) | Self::Workflow(Workflow { name, queue, .. }) => {
                 Some(FullPath { queue: queue.clone(), name: name.clone() })
             }
@@ -72,7 +80,7 @@ impl Manifest {
     /// What a run of it does.
     pub fn to_workflow(&self) -> Option<Workflow> {
         match self {
-            Self::Queue(_) | Self::Pool(_) => None,
+            Self::Queue(_) | Self::Pool(_) | Self::Runtime(_) | Self::Cluster(_) => None,
             Self::Job(job) => Some(job.clone().into()),
             Self::Workflow(workflow) => Some(workflow.clone()),
         }
@@ -83,10 +91,31 @@ impl Manifest {
         if matches!(self, Self::Workflow(_)) { vec!["steps".into(), step.to_string()] } else { Vec::new() }
     }
 
+    /// Everything that is uploaded for it, each with the field that names it.
+    pub fn sources(&self) -> Vec<(Vec<String>, Source)> {
+        if let Self::Runtime(runtime) = self {
+            let jars = runtime.jars.iter().enumerate();
+            return jars.map(|(at, jar)| (vec!["jars".into(), at.to_string()], jar.clone())).collect();
+        }
+        let of_task = |(step, task): (Vec<String>, &Task)| {
+            task.sources().into_iter().map(move |(field, source)| ([step.clone(), field].concat(), source))
+        };
+        self.tasks().into_iter().flat_map(of_task).collect()
+    }
+
+    /// In the order of `tasks`.
+    pub fn tasks_mut(&mut self) -> Vec<&mut Task> {
+        match self {
+            Self::Queue(_) | Self::Pool(_) | Self::Runtime(_) | Self::Cluster(_) => Vec::new(),
+            Self::Job(job) => vec![&mut job.task],
+            Self::Workflow(workflow) => workflow.steps.values_mut().map(|step| &mut step.task).collect(),
+        }
+    }
+
     /// Its tasks, each with the field under which it is written.
     pub fn tasks(&self) -> Vec<(Vec<String>, &Task)> {
         match self {
-            Self::Queue(_) | Self::Pool(_) => Vec::new(),
+            Self::Queue(_) | Self::Pool(_) | Self::Runtime(_) | Self::Cluster(_) => Vec::new(),
             Self::Job(job) => vec![(Vec::new(), &job.task)],
             Self::Workflow(workflow) => {
                 workflow.steps.iter().map(|(name, step)| (self.step_field(name), &step.task)).collect()
@@ -101,11 +130,15 @@ impl Read for Manifest {
         fields.require("kind", "Job");
         let kind = fields.get("kind")?;
         let text = kind.text()?;
-        if ["Service", "Runtime", "Cluster"].iter().any(|unbuilt| unbuilt.eq_ignore_ascii_case(text)) {
+        if text.eq_ignore_ascii_case("Service") {
             let message = format!("`kind: {text}` is not supported by this version of Neap");
-            return kind.refuse(Invalid::new(message).hint("choose from: Queue, Pool, Job, Workflow"));
+            return kind.refuse(
+                Invalid::new(message).hint("choose from: Queue, Pool, Runtime, Cluster, Job, Workflow"),
+            );
         }
-        let readers: [(_, fn(_) -> _); 4] = [
+        let readers: [(_, fn(_) -> _); 6] = [
+            ("Runtime", |fields| Runtime::read_from(fields).map(Self::Runtime)),
+            ("Cluster", |fields| Cluster::read_from(fields).map(Self::Cluster)),
             ("Pool", |fields| Pool::read_from(fields).map(Self::Pool)),
             ("Queue", |fields| Queue::read_from(fields).map(Self::Queue)),
             ("Job", |fields| Job::read_from(fields).map(Self::Job)),

@@ -39,6 +39,17 @@ impl Name {
         Self("owner".into())
     }
 
+    /// The nearest valid name to any text.
+    pub fn like(text: &str) -> Self {
+        let is_allowed = |c: char| format!("a{c}a").parse::<Self>().is_ok();
+        let plain: String =
+            text.nfc().take(limits::NAME_CHARS).map(|c| if is_allowed(c) { c } else { '-' }).collect();
+        plain
+            .trim_start_matches(|c: char| c == '-' || c.is_whitespace())
+            .parse()
+            .unwrap_or_else(|_| Self("unnamed".into()))
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }

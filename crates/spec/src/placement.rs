@@ -22,11 +22,20 @@ pub struct Node {
     pub labels: BTreeMap<String, String>,
     /// Only a task or a pool that tolerates all of them may use it.
     pub taints: Vec<String>,
+    /// It stands for an outside cluster: it takes only what asks for it by name, and is no part of Neap's own size.
+    #[serde(skip)]
+    pub is_outside: bool,
 }
 
 impl Node {
     pub fn named(name: Name) -> Self {
-        Self { name, size: Resources::default(), labels: BTreeMap::new(), taints: Vec::new() }
+        Self {
+            name,
+            size: Resources::default(),
+            labels: BTreeMap::new(),
+            taints: Vec::new(),
+            is_outside: false,
+        }
     }
 
     pub fn label(&self, label: &str) -> Option<&str> {
@@ -79,6 +88,7 @@ impl NodeTraits {
     pub fn node(&self, name: Name, cpu: Cpu, memory: Memory) -> Node {
         let named = self.devices.iter().map(|(name, ids)| (name.clone(), ids.len() as u64)).collect();
         Node {
+            is_outside: false,
             name,
             size: Resources { cpu, memory, named },
             labels: self.labels.clone(),
@@ -132,6 +142,9 @@ pub struct NodeRules {
     pub exclude: Selector,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub tolerate: Vec<String>,
+    /// The outside node that is wanted. No manifest sets it.
+    #[serde(skip)]
+    pub outside: Option<Name>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -174,6 +187,7 @@ impl Read for Placement {
         let mut fields = field.fields()?;
         let mut placement = Self {
             nodes: NodeRules {
+                outside: None,
                 required: read_selector(&mut fields, "nodes"),
                 prefer: read_selector(&mut fields, "prefer"),
                 exclude: read_selector(&mut fields, "exclude"),
@@ -193,7 +207,7 @@ impl Read for Placement {
             .extend(fields.or_default::<Vec<String>>("unique").into_iter().map(|label| (label, 1)));
         fields.finish(&[]);
         let Self {
-            nodes: NodeRules { required, prefer, exclude, tolerate },
+            nodes: NodeRules { required, prefer, exclude, tolerate, outside: _ },
             max_per,
             spread,
             tags,

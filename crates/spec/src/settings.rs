@@ -26,8 +26,57 @@ pub struct Settings {
     pub log_file_size: Option<Memory>,
     /// How many files an attempt's log keeps: its first, and its latest.
     pub log_files: Option<u32>,
+    /// Of the gateway's HTTP proxy.
+    pub http_listen: Option<SocketAddr>,
+    /// Under which the gateway's sites are named.
+    pub domain: Option<String>,
+    pub s3: Option<S3>,
+    /// Whether Spark gets class-data archives, compiled PySpark and standbys.
+    pub fast_start: Option<bool>,
+    /// The most JVMs that wait for a Spark task.
+    pub standbys: Option<u32>,
     /// Not in the file: a command started the server because it needed one.
     pub is_automatic: bool,
+}
+
+/// A bucket for uploads and archives, and the store that `s3a://` means in Spark.
+#[derive(Clone, Debug, PartialEq)]
+pub struct S3 {
+    pub bucket: String,
+    /// Empty, or with a slash at its end.
+    pub prefix: String,
+    /// Absent for Amazon's.
+    pub endpoint: Option<String>,
+    pub region: String,
+    pub access_key: String,
+    pub secret_key: String,
+}
+
+impl Read for S3 {
+    fn read(field: &Field) -> Option<Self> {
+        let mut fields = field.fields()?;
+        let url: Option<String> = fields.required("url", "s3://bucket/neap");
+        let (endpoint, region): (Option<String>, _) =
+            (fields.optional("endpoint"), fields.optional("region"));
+        let (access_key, secret_key) =
+            (fields.required("access_key", "KEY"), fields.required("secret_key", "SECRET"));
+        fields.finish(&[]);
+        let refuse = |name: &str, example: &str| {
+            field.note(|| {
+                Invalid::new("this is not such a URL").hint(format!("write it as `{example}`")).at([name])
+            })
+        };
+        if endpoint.as_ref().is_some_and(|url| !url.starts_with("http://") && !url.starts_with("https://")) {
+            refuse("endpoint", "https://s3.example.com");
+        }
+        let url = url?;
+        let path = url.strip_prefix("s3://").or(url.strip_prefix("s3a://")).unwrap_or_default();
+        let mut parts = path.split('/').filter(|part| !part.is_empty());
+        let bucket = parts.next().ok_or_else(|| refuse("url", "s3://bucket/neap")).ok()?.into();
+        let (prefix, region) =
+            (parts.map(|part| format!("{part}/")).collect(), region.unwrap_or("us-east-1".into()));
+        Some(Self { bucket, prefix, endpoint, region, access_key: access_key?, secret_key: secret_key? })
+    }
 }
 
 impl Settings {
@@ -48,6 +97,11 @@ impl Settings {
             memory: self.memory.or(others.memory),
             node: if self.node == NodeTraits::default() { others.node } else { self.node },
             log_file_size: self.log_file_size.or(others.log_file_size),
+            http_listen: self.http_listen.or(others.http_listen),
+            domain: self.domain.or(others.domain),
+            s3: self.s3.or(others.s3),
+            fast_start: self.fast_start.or(others.fast_start),
+            standbys: self.standbys.or(others.standbys),
             is_automatic: self.is_automatic,
             log_files: self.log_files.or(others.log_files),
         }
@@ -68,6 +122,11 @@ impl Read for Settings {
             memory: fields.optional("memory"),
             node: NodeTraits::read_from(&mut fields),
             log_file_size: fields.optional("log_file_size"),
+            http_listen: fields.optional("http_listen"),
+            domain: fields.optional("domain"),
+            s3: fields.optional("s3"),
+            fast_start: fields.optional("fast_start"),
+            standbys: fields.number("standbys", 0..=64),
             is_automatic: false,
             log_files: fields.number("log_files", 2..=1_000_000),
         };

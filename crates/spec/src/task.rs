@@ -14,7 +14,7 @@ use crate::resources::read_named;
 use crate::template::Scope;
 use crate::{
     Count, Cpu, EnvValue, Gang, Invalid, Memory, Name, Period, Placement, Problem, RelativePath, Source,
-    Spark, limits,
+    Spark, SparkVersion, limits,
 };
 
 /// Fields of a task that belong to features this version lacks.
@@ -84,6 +84,10 @@ pub struct Overrides {
     /// Makes each step that is in no gang a gang of its own.
     pub gang: bool,
     pub priority: Option<i32>,
+    /// For the steps that run Spark, as are the next two.
+    pub runtime: Option<Name>,
+    pub spark_version: Option<SparkVersion>,
+    pub cluster: Option<Name>,
 }
 
 /// What a run takes from the shell that submitted it, on the server's own machine. It is never shown again.
@@ -154,6 +158,15 @@ impl Task {
         self.timeout = overrides.timeout.or(self.timeout);
         self.resources.extend("gpu".parse().ok().zip(overrides.gpu.map(u64::from)));
         self.resources.retain(|_, count| *count > 0);
+        if let Some(spark) = &mut self.spark {
+            if overrides.runtime.is_some() {
+                (spark.runtime, spark.version) = (overrides.runtime.clone(), None);
+            }
+            if overrides.cluster.is_some() {
+                (spark.cluster, spark.master) = (overrides.cluster.clone(), None);
+            }
+            spark.version = overrides.spark_version.clone().or(spark.version.take());
+        }
         self.gang = self.gang.take().or(overrides.gang.then(Gang::default));
     }
 
@@ -332,6 +345,13 @@ pub(crate) fn argument(text: &str) -> Result<String, Invalid> {
 }
 
 pub(crate) fn read_env(fields: &mut Fields) -> IndexMap<String, EnvValue> {
+    read_variables(fields, EnvValue::read)
+}
+
+pub(crate) fn read_variables<V>(
+    fields: &mut Fields,
+    read: impl Fn(&Field) -> Option<V>,
+) -> IndexMap<String, V> {
     let name = |text: &str| {
         if text.is_empty() || text.contains(['=', '\0']) {
             let message = format!("{} is not a variable's name", quoted(text));
@@ -339,5 +359,5 @@ pub(crate) fn read_env(fields: &mut Fields) -> IndexMap<String, EnvValue> {
         }
         argument(text)
     };
-    fields.get("env").and_then(|env| env.map(name, EnvValue::read)).unwrap_or_default()
+    fields.get("env").and_then(|env| env.map(name, read)).unwrap_or_default()
 }

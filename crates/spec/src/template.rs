@@ -39,6 +39,11 @@ pub fn fill<'a>(text: &'a str, value: impl Fn(&str) -> Option<&'a str>) -> impl 
     })
 }
 
+/// A template that fills to just this text.
+pub fn verbatim(text: &str) -> String {
+    text.replace("{{", "{{ '{{' }}")
+}
+
 /// The variable that holds a parameter in a task's environment.
 pub fn param_variable(param: &str) -> String {
     format!("NEAP_PARAM_{}", param.to_uppercase().replace('-', "_"))

@@ -131,7 +131,7 @@ fn mistakes_are_named() {
         ("run: x\nschedule: {cron: '* * * * *'}", "4:1 `schedule` is not supported"),
         ("run: x\nqueue: \"a\\e[2J\"", "4:8 `a\\u{1b}[2J` is not a queue's path"),
         ("spark: {main: a.py, conf: {shuffle: 1}}", "3:28 `shuffle` is not a Spark setting"),
-        ("spark: {main: a.scala}", "3:15 `a.scala` is neither Python nor a jar"),
+        ("spark: {main: a.scala}", "3:15 `a.scala` is neither Python, R nor a jar"),
     ] {
         let found = problems(format!("kind: Job\nname: a\n{body}\n"));
         assert!(

@@ -37,6 +37,8 @@ impl Store {
                 queues: store.records("SELECT record FROM queues ORDER BY path", &[])?,
                 definitions: store.records("SELECT record FROM definitions ORDER BY path", &[])?,
                 pools: store.records("SELECT record FROM pools ORDER BY path", &[])?,
+                runtimes: store.records("SELECT record FROM runtimes ORDER BY path", &[])?,
+                clusters: store.records("SELECT record FROM clusters ORDER BY path", &[])?,
                 cordoned: store.records("SELECT record FROM cordons ORDER BY path", &[])?,
                 durations: store.rows("SELECT hash, milliseconds FROM durations", &[], |row| {
                     Ok((row.number(0)? as u64, Period(row.number(1)? as u64)))

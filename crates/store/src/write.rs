@@ -25,6 +25,12 @@ impl Store {
             for (name, pool) in &changes.pools {
                 store.set("pools", name.as_str(), pool.as_ref())?;
             }
+            for (name, runtime) in &changes.runtimes {
+                store.set("runtimes", name.as_str(), runtime.as_ref())?;
+            }
+            for (name, cluster) in &changes.clusters {
+                store.set("clusters", name.as_str(), cluster.as_ref())?;
+            }
             for (node, is_cordoned) in &changes.cordons {
                 store.set("cordons", node.as_str(), is_cordoned.then_some(node))?;
             }

@@ -1,8 +1,10 @@
 //! `neap get`.
 
 use anyhow::Result;
-use neap_api::{Definition, Detail, Node, Pool, Queue, Run, RunQuery, Step};
-use neap_spec::{State, Time};
+use neap_api::{Client, Cluster, Definition, Detail, Node, Pool, Queue, Run, RunQuery, Step};
+use neap_spec::{Runtime, State, Time};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use crate::arguments::{Format, Get, Kind};
 use crate::connection::Connection;
@@ -23,7 +25,9 @@ pub async fn get(get: Get, format: Format) -> Result<Status> {
     match (get.kind, &get.name) {
         (Kind::Runs, None) => list_runs(&connection, get, format).await,
         (Kind::Runs, Some(name)) => {
-            let run = client.get(&format!("runs/{}", connection.find_run(name).await?)).await?;
+            let (path, launch) =
+                (format!("runs/{}", connection.find_run(name).await?), get.launch || format == Format::Json);
+            let run = client.get_with(&path, &[("launch", launch)]).await?;
             report(format, &run, |run| run_text(run, &connection))
         }
         (Kind::Queues, None) => {
@@ -40,17 +44,25 @@ pub async fn get(get: Get, format: Format) -> Result<Status> {
         (Kind::Jobs | Kind::Workflows, Some(name)) => {
             report(format, &client.get(&format!("{path}/{name}")).await?, definition_text)
         }
-        (Kind::Nodes, None) => {
-            report(format, &client.get::<Vec<Node>>(&path).await?, |nodes| node_table(nodes))
-        }
-        (Kind::Nodes, Some(name)) => report(format, &client.get(&format!("{path}/{name}")).await?, |node| {
-            node_table(std::slice::from_ref(node))
-        }),
-        (Kind::Pools, None) => {
-            report(format, &client.get::<Vec<Pool>>(&path).await?, |pools| pool_table(pools))
-        }
-        (Kind::Pools, Some(name)) => report(format, &client.get(&format!("{path}/{name}")).await?, |pool| {
-            pool_table(std::slice::from_ref(pool))
+        (Kind::Nodes, name) => show_few(client, &path, name, format, node_table).await,
+        (Kind::Pools, name) => show_few(client, &path, name, format, pool_table).await,
+        (Kind::Runtimes, name) => show_few(client, &path, name, format, runtime_table).await,
+        (Kind::Clusters, name) => show_few(client, &path, name, format, cluster_table).await,
+    }
+}
+
+/// One or all of a kind whose list has no pages.
+async fn show_few<T: DeserializeOwned + Serialize>(
+    client: &Client,
+    path: &str,
+    name: &Option<String>,
+    format: Format,
+    table: fn(&[T]) -> String,
+) -> Result<Status> {
+    match name {
+        None => report(format, &client.get::<Vec<T>>(path).await?, |all| table(all)),
+        Some(name) => report(format, &client.get(&format!("{path}/{name}")).await?, |one| {
+            table(std::slice::from_ref(one))
         }),
     }
 }
@@ -103,6 +115,13 @@ fn run_text(run: &Run, connection: &Connection) -> String {
         ),
         ("submitted", local_time(run.created_at)),
         ("took", elapsed(run.started_at, run.ended_at)),
+        (
+            "spark ui",
+            run.ui
+                .as_ref()
+                .map(|url| format!("{url} (`neap ui {}` signs you in)", run.id))
+                .unwrap_or_default(),
+        ),
         ("params", run.params.iter().map(|(name, value)| format!("{name}={value} ")).collect()),
     ];
     let row = |step: &Step| {
@@ -137,12 +156,27 @@ fn run_text(run: &Run, connection: &Connection) -> String {
         ]
     };
     let steps = table(["STEP", "STATE", "DONE", "ATTEMPTS", "TOOK", ""], run.steps.iter().map(row));
-    format!("{}\n{steps}", terminal::facts(facts))
+    let launch = |attempt: &neap_api::Attempt| {
+        let ids: String = [&attempt.driver, &attempt.application]
+            .into_iter()
+            .flatten()
+            .map(|id| format!(", {id}"))
+            .collect();
+        let launch = crate::launch::text(attempt.launch.as_ref()?);
+        Some(format!(
+            "\n{}, index {}, attempt {}{ids}:\n{launch}",
+            attempt.step, attempt.index, attempt.attempt
+        ))
+    };
+    let launches: String = run.steps.iter().flat_map(|step| &step.attempts).filter_map(launch).collect();
+    format!("{}\n{steps}{launches}", terminal::facts(facts))
+}
+
+fn of(used: String, most: Option<String>) -> String {
+    most.map_or(used.clone(), |most| format!("{used} of {most}"))
 }
 
 fn queue_table(queues: &[Queue]) -> String {
-    let of =
-        |used: String, most: Option<String>| most.map_or(used.clone(), |most| format!("{used} of {most}"));
     let row = |Queue { spec, guaranteed, used, waiting }: &Queue| {
         let (cpu, memory) = (
             of(used.cpu.to_string(), spec.max.cpu.map(String::from)),
@@ -193,7 +227,14 @@ fn node_table(nodes: &[Node]) -> String {
         let notes = named
             .chain(node.taints.iter().map(|taint| format!("tainted {taint}")))
             .chain(node.cordoned.then(|| "cordoned".into()))
-            .chain(aside);
+            .chain(aside)
+            .chain(node.standbys.iter().map(|standby| {
+                format!(
+                    "a Spark standby of {}{}",
+                    standby.memory.rounded(),
+                    if standby.ready { "" } else { ", warming up" }
+                )
+            }));
         let (cpu, memory) = (
             format!("{} of {}", used.cpu, size.cpu),
             format!("{} of {}", used.memory.rounded(), size.memory.rounded()),
@@ -226,6 +267,45 @@ fn pool_table(pools: &[Pool]) -> String {
         ]
     };
     table(["POOL", "NODES", "HOURS", "STATE", ""], pools.iter().map(row))
+}
+
+fn runtime_table(runtimes: &[Runtime]) -> String {
+    let row = |runtime: &Runtime| {
+        let spark = runtime
+            .version
+            .as_ref()
+            .map(ToString::to_string)
+            .or(runtime.home.as_ref().map(|home| home.display().to_string()));
+        let presets =
+            [runtime.juicefs.as_ref().map(|_| "JuiceFS"), runtime.celeborn.as_ref().map(|_| "Celeborn")];
+        let jars = runtime.jars.iter().filter_map(|jar| jar.as_str().rsplit('/').next());
+        let libraries = jars
+            .chain(runtime.packages.iter().chain(&runtime.python).map(String::as_str))
+            .chain(presets.into_iter().flatten());
+        [
+            runtime.name.to_string(),
+            spark.unwrap_or_default(),
+            listed(libraries),
+            listed(runtime.locked.keys()),
+        ]
+    };
+    table(["RUNTIME", "SPARK", "LIBRARIES", "LOCKED"], runtimes.iter().map(row))
+}
+
+fn cluster_table(clusters: &[Cluster]) -> String {
+    let row = |Cluster { spec, used }: &Cluster| {
+        let cpu = of(used.cpu.to_string(), spec.max.cpu.map(|cpu| cpu.to_string()));
+        let memory = of(used.memory.rounded(), spec.max.memory.map(|memory| memory.rounded()));
+        [
+            spec.name.to_string(),
+            spec.master.to_string(),
+            spec.mode.unwrap_or_default().to_string(),
+            cpu,
+            memory,
+            listed(&spec.queues),
+        ]
+    };
+    table(["CLUSTER", "MASTER", "MODE", "CPU", "MEMORY", "QUEUES"], clusters.iter().map(row))
 }
 
 fn definition_table(definitions: &[Definition]) -> String {

@@ -8,4 +8,5 @@ pub mod run;
 pub mod runs;
 pub mod server;
 pub mod sim;
+pub mod spark_submit;
 pub mod tenancy;

@@ -13,7 +13,7 @@ use crate::arguments::{self, Format};
 use crate::connection::{Connection, is_local_owner};
 use crate::exit::{Status, bad_input, is_broken_pipe};
 use crate::manifests::{Manifests, Origin};
-use crate::progress::Display;
+use crate::progress::{Display, Showing};
 use crate::terminal::{self, table};
 
 pub async fn run(arguments: arguments::Run, format: Format) -> Result<Status> {
@@ -21,9 +21,21 @@ pub async fn run(arguments: arguments::Run, format: Format) -> Result<Status> {
     let mut submission = Submission {
         queue: arguments.queue.clone(),
         params: arguments.params.iter().cloned().collect(),
-        overrides: Overrides { cpu, memory, count, retries, timeout, gpu, gang, priority },
+        overrides: Overrides {
+            cpu,
+            memory,
+            count,
+            retries,
+            timeout,
+            gpu,
+            gang,
+            priority,
+            runtime: arguments.runtime.clone(),
+            spark_version: arguments.spark_version.clone(),
+            cluster: arguments.cluster.clone(),
+        },
         caller: caller(!arguments.command.is_empty())?,
-        key: Some(format!("{:016x}{:016x}", random()?, random()?)),
+        key: Some(new_key()?),
         ..Submission::default()
     };
     let mut file = None;
@@ -67,8 +79,9 @@ pub async fn run(arguments: arguments::Run, format: Format) -> Result<Status> {
     }
 }
 
-fn random() -> Result<u64> {
-    getrandom::u64().map_err(|error| anyhow::anyhow!(error))
+pub fn new_key() -> Result<String> {
+    let random = || getrandom::u64().map_err(|error| anyhow::anyhow!(error));
+    Ok(format!("{:016x}{:016x}", random()?, random()?))
 }
 
 fn is_file(target: &str) -> bool {
@@ -78,7 +91,7 @@ fn is_file(target: &str) -> bool {
 }
 
 /// A command runs as it would in this shell. A manifest takes only the way to the user's tools.
-fn caller(is_command: bool) -> Result<Caller> {
+pub fn caller(is_command: bool) -> Result<Caller> {
     if !is_local_owner() {
         return Ok(Caller::default());
     }
@@ -111,7 +124,7 @@ fn command_job(arguments: &arguments::Run) -> Result<Manifest> {
     let script = Command::script_position(words);
     // The shell has had its turn with the words, so they hold no templates.
     let verbatim = |(at, word): (_, &String)| {
-        if Some(at) == script { word.clone() } else { word.replace("{{", "{{ '{{' }}") }
+        if Some(at) == script { word.clone() } else { neap_spec::template::verbatim(word) }
     };
     let program = words[0].rsplit('/').next().and_then(|program| program.parse().ok());
     Ok(Manifest::Job(Job {
@@ -134,10 +147,13 @@ fn read_file(
 ) -> Result<(Manifests, Vec<Origin>)> {
     let mut manifests = Manifests::load(&[path])?;
     manifests.accept()?;
-    if manifests.all().any(|(_, manifest)| matches!(manifest, Manifest::Pool(_))) {
-        return Err(bad_input(
-            "the file has a pool, which only `neap apply` takes; apply it, and then run by name",
-        ));
+    if let Some((_, other)) =
+        manifests.all().find(|(_, one)| one.path().is_none() && one.as_queue().is_none())
+    {
+        let kind = other.kind();
+        return Err(bad_input(format!(
+            "the file has a {kind}, which only `neap apply` takes; apply it, and then run by name"
+        )));
     }
     let (queues, runnable): (Vec<_>, Vec<_>) =
         manifests.all().partition(|(_, manifest)| manifest.as_queue().is_some());
@@ -169,7 +185,7 @@ fn read_file(
 }
 
 /// Its key makes it safe to send again when the answer was lost.
-async fn submit<T: DeserializeOwned>(
+pub async fn submit<T: DeserializeOwned>(
     connection: &Connection,
     path: &str,
     submission: &Submission,
@@ -191,7 +207,7 @@ async fn attend(
     format: Format,
 ) -> Result<Status> {
     let cancel = async || connection.client.post::<Run>(&format!("runs/{id}/cancel"), &()).await;
-    let mut display = Display::open(connection, id, true, format).await?;
+    let mut display = Display::open(connection, id, Showing::Output, format).await?;
     let followed = tokio::select! {
         followed = display.follow() => followed,
         _ = interrupts.recv() => {
@@ -220,7 +236,7 @@ async fn attend(
     }
 }
 
-fn preview_text(preview: &Preview) -> String {
+pub fn preview_text(preview: &Preview) -> String {
     let params: String = preview.params.iter().map(|(name, value)| format!(" {name}={value}")).collect();
     let steps = preview.steps.iter().map(|step| {
         let after: Vec<_> = step.after.iter().map(|name| name.as_str()).collect();
@@ -233,6 +249,15 @@ fn preview_text(preview: &Preview) -> String {
         ]
     });
     let steps = table(["STEP", "TASKS", "CPU", "MEMORY", "AFTER"], steps);
+    let launch = |step: &neap_api::PreviewStep| match (&step.launch, &step.obstacle) {
+        (_, Some(obstacle)) => Some(format!("{} could not start: {obstacle}\n", step.name)),
+        // A plain command's launch says little beyond the manifest; `-o json` has it.
+        (Some(launch), _) if !launch.settings.is_empty() => {
+            Some(format!("{}:\n{}", step.name, crate::launch::text(launch)))
+        }
+        _ => None,
+    };
+    let steps = steps + &preview.steps.iter().filter_map(launch).collect::<String>();
     let start = if preview.reasons.is_empty() { "it would start at once" } else { "it would wait:" };
     format!(
         "would run {}/{}{params}\n{steps}{start}\n{}",

@@ -2,19 +2,19 @@
 
 use anyhow::{Result, bail};
 use neap_api::{Holder, Reason, Run, WatchQuery, Why};
-use neap_spec::{Period, State, Time};
+use neap_spec::{Name, Period, RunId, State, Time};
 
 use crate::arguments::Format;
 use crate::connection::Connection;
 use crate::exit::Status;
 use crate::follow::Follower;
-use crate::progress::Display;
+use crate::progress::{Display, Showing};
 use crate::terminal::{self, coloured, counted};
 
 pub async fn wait(run: &str, timeout: Option<Period>, format: Format) -> Result<Status> {
     let connection = Connection::open()?;
     let id = connection.find_run(run).await?;
-    let mut display = Display::open(&connection, id, false, format).await?;
+    let mut display = Display::open(&connection, id, Showing::Progress, format).await?;
     match timeout {
         Some(timeout) => match tokio::time::timeout(timeout.into(), display.follow()).await {
             Ok(followed) => followed?,
@@ -25,16 +25,31 @@ pub async fn wait(run: &str, timeout: Option<Period>, format: Format) -> Result<
     display.finish().await
 }
 
+pub async fn cancel_and_wait(connection: &Connection, id: RunId) -> Result<Run> {
+    let run: Run = connection.client.post(&format!("runs/{id}/cancel"), &()).await?;
+    if run.state.has_ended() {
+        return Ok(run);
+    }
+    let (mut follower, _) =
+        Follower::open(connection, id, WatchQuery { follow: true, ..WatchQuery::default() }).await?;
+    while follower.next().await?.is_some() {}
+    Ok(connection.client.get(&format!("runs/{id}")).await?)
+}
+
+pub async fn ui(run: &str, step: Option<Name>, format: Format) -> Result<Status> {
+    let connection = Connection::open()?;
+    let path = format!("runs/{}/ui", connection.find_run(run).await?);
+    let link: neap_api::Link = connection.client.get_with(&path, &[("step", step)]).await?;
+    terminal::report(format, &link, |link| format!("{}\n", link.url))
+}
+
 pub async fn cancel(run: &str, detach: bool, format: Format) -> Result<Status> {
     let connection = Connection::open()?;
     let id = connection.find_run(run).await?;
-    let mut run: Run = connection.client.post(&format!("runs/{id}/cancel"), &()).await?;
-    if !detach && !run.state.has_ended() {
-        let (mut follower, _) =
-            Follower::open(&connection, id, WatchQuery { follow: true, ..WatchQuery::default() }).await?;
-        while follower.next().await?.is_some() {}
-        run = connection.client.get(&format!("runs/{id}")).await?;
-    }
+    let run: Run = match detach {
+        true => connection.client.post(&format!("runs/{id}/cancel"), &()).await?,
+        false => cancel_and_wait(&connection, id).await?,
+    };
     terminal::report(format, &run, |run| match run.state {
         State::Waiting | State::Running => format!("{id} is being cancelled\n"),
         State::Cancelled => format!("{id} cancelled\n"),

@@ -87,7 +87,7 @@ pub async fn stop(all: bool, format: Format) -> Result<Status> {
 
 pub async fn info(format: Format) -> Result<Status> {
     let info: Info = Connection::open()?.client.get("info").await?;
-    terminal::report(format, &info, |Info { url, pid, version, home, .. }| {
-        format!("url:      {url}\npid:      {pid}\nversion:  {version}\nhome:     {home}\n")
+    terminal::report(format, &info, |Info { url, http, pid, version, home, .. }| {
+        format!("url:      {url}\nhttp:     {http}\npid:      {pid}\nversion:  {version}\nhome:     {home}\n")
     })
 }

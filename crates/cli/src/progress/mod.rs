@@ -20,11 +20,20 @@ use crate::terminal::{self, write_output};
 
 const FRAME: Duration = Duration::from_millis(100);
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Showing {
+    Progress,
+    Output,
+    /// What its one task writes, without the log files that are collected after it. The run lives as long as this watch.
+    Driver,
+}
+
 pub struct Display<'a> {
     connection: &'a Connection,
     follower: Follower<'a>,
     tracker: Tracker,
     transcript: Transcript,
+    showing: Showing,
     format: Format,
     /// The terminal, if stderr is one.
     screen: Option<Term>,
@@ -43,10 +52,16 @@ impl<'a> Display<'a> {
     pub async fn open(
         connection: &'a Connection,
         id: RunId,
-        with_output: bool,
+        showing: Showing,
         format: Format,
     ) -> Result<Self> {
-        let query = WatchQuery { follow: true, output: with_output, ..WatchQuery::default() };
+        let with_output = showing != Showing::Progress;
+        let query = WatchQuery {
+            follow: true,
+            output: with_output,
+            attach: showing == Showing::Driver,
+            ..WatchQuery::default()
+        };
         let (follower, run) = Follower::open(connection, id, query.clone()).await?;
         let transcript = Transcript::new(&run, &query, Layout::default());
         let tracker = Tracker::new(run);
@@ -62,6 +77,7 @@ impl<'a> Display<'a> {
             follower,
             tracker,
             transcript,
+            showing,
             format,
             screen,
             lines_drawn,
@@ -93,6 +109,11 @@ impl<'a> Display<'a> {
     }
 
     fn take(&mut self, event: Event) {
+        if self.showing == Showing::Driver
+            && matches!(&event, Event::Output(output) if matches!(output.stream, Stream::File | Stream::Note))
+        {
+            return;
+        }
         let is_retry = matches!(&event, Event::Attempt { attempt, .. } if attempt.retry_at.is_some());
         let line = self.tracker.update(&event).filter(|_| self.screen.is_none() || is_retry);
         self.transcript.add(event, |piece| queue(&mut self.pending, self.format, &piece));

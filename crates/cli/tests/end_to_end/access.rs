@@ -19,7 +19,7 @@ fn expectation(route: &str, digest: &str) -> (u16, Option<Value>) {
     let theirs = json!({"kind": "Job", "name": "x", "queue": "hidden", "run": "true"});
     match route {
         "GET runs" | "GET queues" | "GET jobs" | "GET workflows" | "GET secrets" | "GET tokens"
-        | "GET audit" | "GET me" | "GET pools" | "GET info" => (200, None),
+        | "GET audit" | "GET me" | "GET pools" | "GET info" | "GET runtimes" | "GET clusters" => (200, None),
         "POST blobs/missing" => (200, Some(json!([digest]))),
         "PUT blobs/{digest}" => (400, Some(json!("other content"))),
         "POST runs" | "POST runs/preview" => (403, Some(json!({"manifest": theirs}))),
@@ -33,6 +33,9 @@ fn expectation(route: &str, digest: &str) -> (u16, Option<Value>) {
         | "GET runs/{id}/logs"
         | "GET queues/{path}"
         | "GET pools/{name}"
+        | "GET runs/{id}/ui"
+        | "GET runtimes/{name}"
+        | "GET clusters/{name}"
         | "GET jobs/{path}"
         | "DELETE jobs/{path}"
         | "GET workflows/{path}"
@@ -49,6 +52,8 @@ fn expectation(route: &str, digest: &str) -> (u16, Option<Value>) {
         | "GET nodes/{name}"
         | "POST nodes/{name}/cordon"
         | "DELETE pools/{name}"
+        | "DELETE runtimes/{name}"
+        | "DELETE clusters/{name}"
         | "GET trace"
         | "POST server/stop" => (403, None),
         _ => panic!("say here what `{route}` answers to another tenant"),

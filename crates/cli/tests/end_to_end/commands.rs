@@ -42,7 +42,12 @@ fn a_run_in_json_has_the_promised_fields_and_nothing_else_is_on_stdout() {
     );
     assert!(attempt["started_at"].as_str().unwrap() < attempt["ended_at"].as_str().unwrap());
     assert_eq!(neap.json("get runs"), json!([run]));
-    assert_eq!(neap.get("default/pair"), run);
+    let mut alone = neap.get("default/pair");
+    for attempt in alone["steps"][0]["attempts"].as_array_mut().unwrap() {
+        let launch = attempt.as_object_mut().unwrap().remove("launch").unwrap();
+        assert_eq!(launch["command"], json!(["echo", "noise"]));
+    }
+    assert_eq!(alone, run);
 }
 
 #[test]

@@ -38,6 +38,8 @@ pub fn submission(text: &str, params: &[(&str, &str)]) -> Submission {
         overrides: Default::default(),
         caller: Default::default(),
         key: None,
+        is_attached: false,
+        replays: None,
     }
 }
 
@@ -101,6 +103,8 @@ impl Rig {
                 .map(|stored| (**stored).clone())
                 .collect(),
             pools: self.stored.pools.values().flatten().cloned().collect(),
+            runtimes: self.stored.runtimes.values().flatten().map(|stored| (**stored).clone()).collect(),
+            clusters: self.stored.clusters.values().flatten().cloned().collect(),
             cordoned: self
                 .stored
                 .cordons
@@ -173,6 +177,8 @@ impl Rig {
             queues,
             definitions,
             pools,
+            runtimes,
+            clusters,
             cordons,
             durations,
             plans,
@@ -185,6 +191,8 @@ impl Rig {
         self.stored.queues.extend(queues);
         self.stored.definitions.extend(definitions);
         self.stored.pools.extend(pools);
+        self.stored.runtimes.extend(runtimes);
+        self.stored.clusters.extend(clusters);
         self.stored.cordons.extend(cordons);
         self.stored.durations.extend(durations);
         self.stored.plans.extend(plans);

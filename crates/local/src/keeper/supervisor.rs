@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use neap_logs::Position;
 use neap_model::AttemptId;
-use neap_spec::{Cause, Time};
+use neap_spec::{Cause, Period, Time};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::process::{Resource, Rlimit, Signal, WaitOptions};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
@@ -22,7 +22,7 @@ use super::ledger::Ledger;
 use super::outbox::Outbox;
 use super::processes::{self, Processes};
 use super::task::{ALARM, Exit, PIPES, Setting, Task};
-use crate::protocol::{self, FromKeeper, Spawn, Status, ToKeeper};
+use crate::protocol::{self, FromKeeper, Spawn, Standby, Status, ToKeeper};
 use crate::system::{self, uptime};
 
 const MILLISECOND: u64 = 1_000_000;
@@ -109,6 +109,9 @@ impl<'p> Supervisor<'p> {
     pub fn attach(&mut self, server: Option<UnixStream>) {
         self.outbox = server.map(|server| Outbox::new(server, self.poller, SERVER_READY));
         self.has_had_server = true;
+        let standbys =
+            self.memory.running.iter().filter(|(_, task)| task.trigger.is_some()).map(|(id, _)| *id);
+        standbys.collect::<Vec<_>>().into_iter().for_each(|id| self.stop(id, Period(0)));
         self.send(&FromKeeper::Hello { protocol: protocol::VERSION, build: protocol::build() });
         self.flush();
     }
@@ -116,14 +119,7 @@ impl<'p> Supervisor<'p> {
     pub fn obey(&mut self, order: ToKeeper) {
         match order {
             ToKeeper::Start(spawn) => self.start(*spawn),
-            ToKeeper::Stop(id, grace) => {
-                if let Some(task) = self.memory.running.get_mut(&id) {
-                    task.is_unwanted = true;
-                    task.cause = task.cause.or(task.exit.is_none().then_some(Cause::Cancelled));
-                    task.wind_down(uptime(), grace);
-                    self.wake_at(uptime());
-                }
-            }
+            ToKeeper::Stop(id, grace) => self.stop(id, grace),
             ToKeeper::Release(id) => drop(self.memory.ended.remove(&id)),
             ToKeeper::Survey => {
                 let running = self.memory.running.iter().map(|(id, task)| (*id, Status::Running(task.start)));
@@ -140,10 +136,25 @@ impl<'p> Supervisor<'p> {
         self.flush();
     }
 
+    fn stop(&mut self, id: AttemptId, grace: Period) {
+        if let Some(task) = self.memory.running.get_mut(&id) {
+            task.is_unwanted = true;
+            task.cause = task.cause.or(task.exit.is_none().then_some(Cause::Cancelled));
+            task.wind_down(uptime(), grace);
+            self.wake_at(uptime());
+        }
+    }
+
     fn start(&mut self, mut spawn: Spawn) {
         let (id, session) = (spawn.attempt, self.memory.session);
         if self.memory.running.contains_key(&id) || self.memory.ended.contains_key(&id) {
             return;
+        }
+        if let Some(Standby::Claims(standby)) = spawn.standby
+            && self.memory.running.get_mut(&standby).is_some_and(|task| task.claim(&spawn))
+            && let Some(task) = self.memory.running.remove(&standby)
+        {
+            return self.track(id, task);
         }
         spawn.environment.insert(processes::MARKER.into(), processes::marker(session, Some(id)));
         let slot = self.slots.iter().position(Option::is_none).unwrap_or(self.slots.len()) as u32;
@@ -242,9 +253,9 @@ impl<'p> Supervisor<'p> {
         for pid in strays.copied().collect::<Vec<_>>() {
             let by_origin = || {
                 let marker = processes::marker_of(pid);
-                let is_origin = |(id, task): &(&AttemptId, &Task)| {
+                let is_origin = |(_, task): &(&AttemptId, &Task)| {
                     all.session(pid) == Some(task.start.pid)
-                        || marker == Some(processes::marker(self.memory.session, Some(**id)))
+                        || marker == Some(processes::marker(self.memory.session, Some(task.spawned_as)))
                 };
                 self.memory.running.iter().find(is_origin).map(|(id, _)| *id)
             };

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 
 use neap_logs::{Position, Writer};
-use neap_model::{Ending, Start};
+use neap_model::{AttemptId, Ending, Start};
 use neap_spec::{Cause, Memory, Period, Stream, Time};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
@@ -19,7 +19,7 @@ use super::cgroup::Cgroup;
 use super::handover::Descriptor;
 use crate::accounts;
 use crate::environment::find_program;
-use crate::protocol::Spawn;
+use crate::protocol::{Spawn, Standby};
 use crate::system::{self, Child};
 
 /// The positions in `Task::descriptors`.
@@ -58,6 +58,11 @@ pub struct Task {
     pub cause: Option<Cause>,
     /// Told to stop, even if too late to change its verdict.
     pub is_unwanted: bool,
+    /// Whose marker its processes have: a standby's, if it was one.
+    pub spawned_as: AttemptId,
+    /// A standby's input, on which it is told to begin.
+    #[serde(skip)]
+    pub trigger: Option<OwnedFd>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -86,10 +91,14 @@ impl Task {
     pub fn start(spawn: Spawn, setting: Setting) -> Result<Self, Ending> {
         let at = Time::now();
         let alarm = setting.cgroup.as_ref().and_then(Cgroup::alarm);
-        let (pid, [stdout, stderr], write_ends) = start_process(&spawn, &setting).map_err(|error| {
-            setting.cgroup.iter().for_each(Cgroup::remove);
-            failure_to_start(&spawn, &error)
-        })?;
+        let input =
+            (spawn.standby == Some(Standby::Waits)).then(|| pipe_with(PipeFlags::CLOEXEC).ok()).flatten();
+        let stdin = input.as_ref().map_or(setting.null, |(stdin, _)| stdin.as_fd());
+        let (pid, [stdout, stderr], write_ends) =
+            start_process(&spawn, &setting, stdin).map_err(|error| {
+                setting.cgroup.iter().for_each(Cgroup::remove);
+                failure_to_start(&spawn, &error)
+            })?;
         Ok(Self {
             slot: setting.slot,
             start: Start { at, pid },
@@ -109,7 +118,21 @@ impl Task {
             has_lost_strays: false,
             cause: None,
             is_unwanted: false,
+            spawned_as: spawn.attempt,
+            trigger: input.map(|(_, trigger)| trigger),
         })
+    }
+
+    /// Has a standby begin as an attempt. Returns whether it could.
+    pub fn claim(&mut self, spawn: &Spawn) -> bool {
+        let trigger = self.trigger.as_ref().filter(|_| self.exit.is_none() && self.kill_at.is_none());
+        if trigger.is_none_or(|trigger| rustix::io::write(trigger, b"!").is_err()) {
+            return false;
+        }
+        (self.start.at, self.started, self.is_announced) = (Time::now(), system::uptime(), false);
+        (self.trigger, self.grace) = (None, spawn.grace);
+        self.log = Writer::new(spawn.log.clone(), spawn.rotation, Position::default()).hiding(&spawn.secrets);
+        true
     }
 
     /// The keeper's children that belong to it.
@@ -146,6 +169,7 @@ impl Task {
                 self.descriptors[pipe] = None;
                 false
             }
+            Ok(_) if self.trigger.is_some() => true,
             Ok(length) => {
                 self.log.append([Stream::Stdout, Stream::Stderr][pipe], Time::now(), &buffer[..length]);
                 self.has_news = true;
@@ -184,7 +208,11 @@ impl Task {
     }
 }
 
-fn start_process(spawn: &Spawn, setting: &Setting) -> io::Result<(u32, [OwnedFd; 2], [OwnedFd; 2])> {
+fn start_process(
+    spawn: &Spawn,
+    setting: &Setting,
+    stdin: BorrowedFd,
+) -> io::Result<(u32, [OwnedFd; 2], [OwnedFd; 2])> {
     let name = spawn.arguments.first().map_or("", String::as_str);
     let program = find_program(name, &spawn.environment, &spawn.directory).ok_or(Errno::NOENT)?;
     let arguments = spawn.arguments.iter().map(|argument| CString::new(argument.as_str()));
@@ -196,7 +224,7 @@ fn start_process(spawn: &Spawn, setting: &Setting) -> io::Result<(u32, [OwnedFd;
         arguments: &arguments.collect::<Result<Vec<_>, _>>()?,
         environment: &environment.collect::<Result<Vec<_>, _>>()?,
         directory: &CString::new(spawn.directory.clone().into_os_string().into_vec())?,
-        stdio: [setting.null, stdout_end.as_fd(), stderr_end.as_fd()],
+        stdio: [stdin, stdout_end.as_fd(), stderr_end.as_fd()],
         cgroup: entrance.as_ref().map(AsFd::as_fd),
         ledger: setting.ledger,
         open_files: setting.open_files,

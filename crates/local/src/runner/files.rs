@@ -28,7 +28,7 @@ fn open(path: &Path, flags: OFlags, mode: Mode) -> io::Result<File> {
     Ok(rustix::fs::openat2(CWD, path, flags, mode, ResolveFlags::NO_MAGICLINKS)?.into())
 }
 
-fn open_to_read(path: &Path) -> io::Result<File> {
+pub fn open_to_read(path: &Path) -> io::Result<File> {
     open(path, OFlags::RDONLY, Mode::empty())
 }
 

@@ -2,9 +2,11 @@
 
 mod directories;
 mod files;
+mod inspector;
 mod link;
-mod spark;
+mod report;
 mod stager;
+mod standbys;
 mod tenants;
 
 use std::collections::HashMap;
@@ -15,15 +17,18 @@ use anyhow::{Context, Result};
 use neap_blobs::Blobs;
 use neap_logs::Rotation;
 use neap_model::{AttemptId, Devices, Ending, Launch, Node, Order, Program, Report, Session, Wanted};
-use neap_spec::{Cause, FullPath, Period, Time};
+use neap_spec::{Cause, Cpu, FullPath, Memory, Period, Resources, S3, Time};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 use tokio::task::{AbortHandle, JoinSet};
+use tokio::time::Instant;
 
 use self::directories::Directories;
+pub(crate) use self::files::open_to_read;
+pub use self::inspector::Inspector;
 use self::link::Link;
 use self::stager::Stager;
 use crate::Places;
-use crate::protocol::{FromKeeper, Spawn, Status, ToKeeper};
+use crate::protocol::{FromKeeper, Spawn, Standby, Status, ToKeeper};
 
 /// Gives a secret's value as it is now.
 pub type Secrets = Box<dyn Fn(&FullPath) -> Result<String> + Send + Sync>;
@@ -39,6 +44,9 @@ pub struct Config {
     pub rotation: Rotation,
     /// A server that some command happened to start must not pass that command's choices on to other callers.
     pub has_own_environment: bool,
+    pub s3: Option<S3>,
+    pub fast_start: bool,
+    pub standbys: usize,
 }
 
 pub struct Runner {
@@ -55,6 +63,8 @@ struct Task {
     /// The grace, once it has been told to stop.
     stop: Option<Period>,
     stage: Stage,
+    /// The one that it was given.
+    standby: Option<AttemptId>,
 }
 
 enum Stage {
@@ -68,7 +78,7 @@ enum Stage {
 }
 
 enum Outcome {
-    Prepared(Result<Spawn>),
+    Prepared(Box<Result<Spawn>>),
     Collected(Ending),
 }
 
@@ -76,6 +86,7 @@ impl Runner {
     pub fn new(config: Config, reports: UnboundedSender<Report>) -> Result<Self> {
         let directories =
             Directories::open(config.places.clone()).context("cannot make the tasks' directory")?;
+        standbys::sweep(&config.places);
         let stager = Arc::new(Stager::new(config, reports));
         Ok(Self {
             stager,
@@ -84,6 +95,10 @@ impl Runner {
             tasks: HashMap::new(),
             jobs: JoinSet::new(),
         })
+    }
+
+    pub fn inspector(&self) -> Inspector {
+        Inspector(self.stager.clone())
     }
 
     /// Obeys orders until there are no more. The first must be `Adopt`. Tasks run on afterwards.
@@ -112,6 +127,7 @@ impl Runner {
         let mut link = Link::connect(&self.stager.config.places).await?;
         self.reconcile(&mut link).await?;
         loop {
+            let next_look = self.cull_standbys(&mut link);
             if orders.is_empty() {
                 link.flush().await?;
             }
@@ -122,7 +138,7 @@ impl Runner {
                     None => return link.flush().await,
                 },
                 Some(job) = self.jobs.join_next() => match job {
-                    Ok((id, Outcome::Prepared(spawn))) => self.hand_over(id, spawn, &mut link),
+                    Ok((id, Outcome::Prepared(spawn))) => self.hand_over(id, *spawn, &mut link),
                     Ok((id, Outcome::Collected(ending))) => self.end(id, ending),
                     Err(_aborted) => {}
                 },
@@ -131,6 +147,9 @@ impl Runner {
                     FromKeeper::Wrote(id) => self.stager.report(Report::Wrote(id)),
                     FromKeeper::Hello { .. } | FromKeeper::Survey { .. } => {}
                 },
+                () = async { tokio::time::sleep_until(next_look.unwrap_or_else(Instant::now)).await }, if next_look.is_some() => {
+                    self.add_standby(&mut link)
+                }
             }
         }
     }
@@ -144,12 +163,15 @@ impl Runner {
             Order::Start(launch) if self.tasks.contains_key(&launch.attempt) => {}
             Order::Start(launch) => {
                 let id = launch.attempt;
-                self.tasks.insert(id, Task { launch: launch.into(), stop: None, stage: Stage::WithKeeper });
+                self.tasks.insert(
+                    id,
+                    Task { launch: launch.into(), stop: None, stage: Stage::WithKeeper, standby: None },
+                );
                 self.start(id, link);
             }
             Order::Stop(id, grace) => self.stop(id, grace, link),
             Order::Release(id) => {
-                self.tasks.remove(&id);
+                self.tasks.remove(&id).and_then(|task| task.standby).inspect(|standby| self.tidy(*standby));
                 self.directories.forget(id);
                 self.stager.forget(id);
                 link.send(&ToKeeper::Release(id));
@@ -165,7 +187,7 @@ impl Runner {
                 None | Some(Stage::WithKeeper | Stage::InDoubt) if is_in_doubt => Stage::InDoubt,
                 stage => stage.unwrap_or(Stage::WithKeeper),
             };
-            self.tasks.insert(launch.attempt, Task { launch: launch.into(), stop, stage });
+            self.tasks.insert(launch.attempt, Task { launch: launch.into(), stop, stage, standby: None });
         }
     }
 
@@ -173,6 +195,7 @@ impl Runner {
     async fn reconcile(&mut self, link: &mut Link) -> Result<()> {
         let (session, kept) = link.survey().await?;
         self.session = session;
+        self.stager.standbys().forget_all();
         let Config { node, devices, .. } = &self.stager.config;
         self.stager.report(Report::Node(Node { spec: node.clone(), devices: devices.clone(), session }));
 
@@ -212,18 +235,15 @@ impl Runner {
         let is_owners = launch.plan.identity.account.is_none();
         match (if is_owners { self.directories.create(id) } else { Ok(()) }, &launch.program) {
             (Err(error), _) => self.hand_over(id, Err(error).context("cannot make its directory"), link),
-            (Ok(()), Program::Command(arguments))
+            (Ok(()), Program::Command(_))
                 if is_owners && launch.files.is_empty() && launch.inputs.is_empty() =>
             {
-                self.hand_over(
-                    id,
-                    stager.spawn(&launch, arguments.clone(), stager.environment(&launch)),
-                    link,
-                );
+                self.hand_over(id, stager.spawn(&launch), link);
             }
             (Ok(()), _) => {
                 task.stage = Stage::Preparing(
-                    self.jobs.spawn(async move { (id, Outcome::Prepared(stager.prepare(launch).await)) }),
+                    self.jobs
+                        .spawn(async move { (id, Outcome::Prepared(stager.prepare(launch).await.into())) }),
                 );
             }
         }
@@ -235,6 +255,12 @@ impl Runner {
             Ok(_) if task.launch.session != self.session => self.lose(id),
             Ok(spawn) => {
                 task.stage = Stage::WithKeeper;
+                if let Some(Standby::Claims(standby)) = spawn.standby {
+                    task.standby = Some(standby);
+                    self.stager.standbys().forget(standby, false);
+                }
+                // Those that are in its way are told first.
+                self.cull_standbys(link);
                 link.send(&ToKeeper::Start(spawn.into()));
             }
             Err(error) => {
@@ -264,8 +290,15 @@ impl Runner {
 
     fn observe(&mut self, id: AttemptId, status: Status, link: &mut Link) {
         match (self.tasks.get_mut(&id), status) {
+            (None, Status::Running(_)) if self.stager.standbys().has(id) => {}
             (None, Status::Running(_)) => link.send(&ToKeeper::Stop(id, Period(0))),
-            (None, Status::Ended { .. }) => link.send(&ToKeeper::Release(id)),
+            (None, Status::Ended { .. }) => {
+                link.send(&ToKeeper::Release(id));
+                if id.run == standbys::RUN {
+                    self.stager.standbys().forget(id, true);
+                    self.tidy(id);
+                }
+            }
             (Some(_), Status::Running(start)) => {
                 self.stager.report(Report::Started(id, start));
                 self.stager.report(Report::Wrote(id));
@@ -281,6 +314,49 @@ impl Runner {
                 });
             }
         }
+    }
+
+    fn room(&self) -> standbys::Room {
+        let (size, mut held) = (&self.stager.config.node.size, Resources::default());
+        let started =
+            self.tasks.values().filter(|task| matches!(task.stage, Stage::WithKeeper | Stage::InDoubt));
+        started.for_each(|task| held += &task.launch.resources);
+        let free = Resources::new(
+            Cpu(size.cpu.0.saturating_sub(held.cpu.0)),
+            Memory(size.memory.0.saturating_sub(held.memory.0)),
+        );
+        standbys::Room { free, is_idle: held.cpu < Cpu(100) }
+    }
+
+    /// Returns when to look at them again.
+    fn cull_standbys(&self, link: &mut Link) -> Option<Instant> {
+        let mut standbys = Some(self.stager.standbys()).filter(|standbys| !standbys.is_unused())?;
+        let is_preparing =
+            |id| self.tasks.get(&id).is_some_and(|task| matches!(task.stage, Stage::Preparing(_)));
+        let (room, is_ready) = (self.room(), |id| self.stager.config.places.task(id).join("ready").is_file());
+        standbys
+            .cull(&room, is_preparing, is_ready)
+            .into_iter()
+            .for_each(|id| link.send(&ToKeeper::Stop(id, Period(0))));
+        standbys.next_look(&room)
+    }
+
+    fn add_standby(&self, link: &mut Link) {
+        if self.tasks.values().any(|task| matches!(task.stage, Stage::Preparing(_))) {
+            return;
+        }
+        let Some((id, recipe)) = self.stager.standbys().add(&self.room(), &self.stager.config.places) else {
+            return;
+        };
+        match self.stager.standby(id, &recipe) {
+            Ok(spawn) => link.send(&ToKeeper::Start(spawn.into())),
+            Err(_) => self.stager.standbys().forget(id, true),
+        }
+    }
+
+    fn tidy(&self, standby: AttemptId) {
+        let places = self.stager.config.places.clone();
+        tokio::task::spawn_blocking(move || standbys::tidy(&places, standby));
     }
 
     fn lose(&mut self, id: AttemptId) {

@@ -1,28 +1,36 @@
 //! The work before an attempt's process and after it. It is shared with the jobs that do the slow parts.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::{Context, Result, ensure};
 use neap_logs::{Log, Position, Writer};
-use neap_model::{AttemptId, Ending, Launch, Program, Report};
-use neap_spec::{Cause, State, limits};
+use neap_model::{Account, AttemptId, Ending, Launch, Program, Report, SparkLaunch};
+use neap_spec::{Cause, JvmStart, LaunchReport, Period, Progress, State, limits};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::task::spawn_blocking;
 
 use super::directories::LOG_DIRECTORY;
-use super::spark::{Guest, Installations};
+use super::report::report;
+use super::standbys::{self, Recipe, Standbys};
 use super::{Config, files, tenants};
 use crate::Places;
+use crate::accounts::act_as;
 use crate::environment::{Environment, inherited_environment};
-use crate::protocol::Spawn;
+use crate::protocol::{Spawn, Standby};
+use crate::spark::{Invocation, Place, Sparks, remains};
 
 pub struct Stager {
     pub config: Config,
     /// What a task has unless its caller or manifest says otherwise.
     environment: Environment,
-    spark: Installations,
-    tenants_spark: Installations,
+    sparks: Sparks,
+    tenants_sparks: Sparks,
+    standbys: Mutex<Standbys>,
     /// The secrets that live attempts were given, which may have been changed since.
     given: Mutex<HashMap<AttemptId, Vec<String>>>,
     /// Unbounded, but it holds a few reports for each live attempt at most: the reader shares this thread.
@@ -32,29 +40,36 @@ pub struct Stager {
 impl Stager {
     pub fn new(config: Config, reports: UnboundedSender<Report>) -> Self {
         let environment = inherited_environment();
-        let spark = Installations::new(config.places.spark());
-        let tenants_spark = Installations::new(config.tenant_places.spark());
-        Self { spark, tenants_spark, given: Mutex::default(), config, environment, reports }
+        let [sparks, tenants_sparks] = [&config.places, &config.tenant_places].map(|places| {
+            Sparks::new(places.spark(), config.blobs.clone(), config.s3.clone(), config.fast_start)
+        });
+        let standbys = Standbys::new(config.standbys).into();
+        Self { sparks, tenants_sparks, standbys, given: Mutex::default(), config, environment, reports }
+    }
+
+    pub fn standbys(&self) -> MutexGuard<'_, Standbys> {
+        self.standbys.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
     }
 
     pub fn report(&self, report: Report) {
         _ = self.reports.send(report);
     }
 
-    fn log(&self, attempt: AttemptId) -> Log {
+    pub fn log(&self, attempt: AttemptId) -> Log {
         Log::new(&self.config.places.logs(), attempt.run, attempt.serial)
     }
 
-    fn places(&self, launch: &Launch) -> &Places {
-        if launch.plan.identity.account.is_some() { &self.config.tenant_places } else { &self.config.places }
+    pub fn places(&self, account: Option<&Account>) -> &Places {
+        if account.is_some() { &self.config.tenant_places } else { &self.config.places }
     }
 
     pub fn forget(&self, attempt: AttemptId) {
         _ = self.given.lock().map(|mut given| given.remove(&attempt));
     }
 
-    pub fn environment(&self, launch: &Launch) -> Environment {
-        let (caller, task) = (&launch.plan.caller, self.places(launch).task(launch.attempt));
+    fn environment(&self, launch: &Launch) -> Environment {
+        let (caller, task) =
+            (&launch.plan.caller, self.places(launch.plan.identity.account.as_ref()).task(launch.attempt));
         let mut environment = Environment::new();
         if let Some(account) = &launch.plan.identity.account {
             environment = tenants::environment(account, &task, &self.environment);
@@ -67,42 +82,46 @@ impl Stager {
             environment.insert("PYTHONUNBUFFERED".into(), "1".into());
         }
         environment.extend(caller.env.clone());
+        if let Program::Spark(spark) = &launch.program {
+            environment.extend(admins_variables(spark));
+        }
         environment.extend(launch.env.iter().cloned());
         environment.insert("NEAP_LOG_DIR".into(), task.join(LOG_DIRECTORY).display().to_string());
         environment
     }
 
-    pub fn spawn(
-        &self,
-        launch: &Launch,
-        mut arguments: Vec<String>,
-        mut environment: Environment,
-    ) -> Result<Spawn> {
+    /// For a Spark task, it has no command yet.
+    pub fn spawn(&self, launch: &Launch) -> Result<Spawn> {
+        let spawn = self.describe(launch)?;
+        if !spawn.secrets.is_empty() {
+            _ = self.given.lock().map(|mut given| given.insert(launch.attempt, spawn.secrets.clone()));
+        }
+        Ok(spawn)
+    }
+
+    fn describe(&self, launch: &Launch) -> Result<Spawn> {
+        let mut environment = self.environment(launch);
         let mut secrets = Vec::new();
         for (variable, path) in &launch.secrets {
             let value = (self.config.secrets)(path)?;
             environment.insert(variable.clone(), value.clone());
             secrets.push(value);
         }
-        if !secrets.is_empty() {
-            let most = limits::SECRET_BYTES_IN_TASK;
-            ensure!(
-                secrets.iter().map(String::len).sum::<usize>() <= most,
-                "its secrets are more than {} KiB together",
-                most >> 10
-            );
-            _ = self.given.lock().map(|mut given| given.insert(launch.attempt, secrets.clone()));
-        }
+        let most = limits::SECRET_BYTES_IN_TASK;
+        ensure!(
+            secrets.iter().map(String::len).sum::<usize>() <= most,
+            "its secrets are more than {} KiB together",
+            most >> 10
+        );
         let account = launch.plan.identity.account.clone();
-        if account.is_some() {
-            // So the program is looked for by the account, and not with the keeper's rights.
-            arguments.splice(..0, ["/usr/bin/env".into(), "--".into()]);
-        }
         let callers = launch.plan.caller.directory.as_ref();
         Ok(Spawn {
             attempt: launch.attempt,
-            arguments,
-            directory: callers.map_or_else(|| self.places(launch).work(launch.attempt), Into::into),
+            arguments: match &launch.program {
+                Program::Command(arguments) => looked_up_by(account.as_ref(), arguments.clone()),
+                Program::Spark(_) => Vec::new(),
+            },
+            directory: callers.map_or_else(|| self.places(account.as_ref()).work(launch.attempt), Into::into),
             environment,
             umask: if account.is_some() { 0o077 } else { launch.plan.caller.umask.unwrap_or(0o022) },
             account,
@@ -111,6 +130,7 @@ impl Stager {
             grace: launch.grace,
             log: self.log(launch.attempt),
             rotation: self.config.rotation,
+            standby: None,
         })
     }
 
@@ -122,29 +142,151 @@ impl Stager {
             };
             spawn_blocking(create).await?.context("cannot make its directory")?;
         }
-        let mut environment = self.environment(&launch);
-        let arguments = match &launch.program {
-            Program::Command(arguments) => arguments.clone(),
-            Program::Spark(spark) => {
-                let show = |progress| self.report(Report::Preparing(launch.attempt, progress));
-                let task = self.places(&launch).task(launch.attempt);
-                let guest = launch
-                    .plan
-                    .identity
-                    .account
-                    .as_ref()
-                    .map(|account| Guest { account, servers: &self.environment });
-                let installations = if guest.is_some() { &self.tenants_spark } else { &self.spark };
-                installations.command(spark, &task, &mut environment, guest, show).await?
+        for file in &launch.files {
+            self.config
+                .blobs
+                .fetch(&file.digest)
+                .await
+                .with_context(|| format!("cannot fetch the file `{}`", file.path))?;
+        }
+        let show = |progress| self.report(Report::Preparing(launch.attempt, progress));
+        let (mut spawn, spark) =
+            self.clone().invoke(launch.clone(), self.spawn(&launch)?, Some(&show)).await?;
+        spawn_blocking(move || {
+            spark.map(|spark| self.lay_spark(&launch, spark, &mut spawn)).transpose()?;
+            files::lay(&launch, self.places(spawn.account.as_ref()), &self.config.blobs).map(|()| spawn)
+        })
+        .await?
+    }
+
+    /// How it would be started.
+    pub async fn rehearse(self: Arc<Self>, launch: Arc<Launch>) -> Result<LaunchReport> {
+        if launch.plan.identity.account.is_some() && matches!(launch.program, Program::Spark(_)) {
+            tenants::create_passages(&self.config.tenant_places)?;
+        }
+        let (spawn, spark) = self.clone().invoke(launch.clone(), self.describe(&launch)?, None).await?;
+        Ok(report(&launch, &spawn, spark.as_ref()))
+    }
+
+    /// Gives a Spark task its command.
+    async fn invoke(
+        self: Arc<Self>,
+        launch: Arc<Launch>,
+        mut spawn: Spawn,
+        show: Option<&(dyn Fn(Progress) + Sync)>,
+    ) -> Result<(Spawn, Option<Invocation>)> {
+        let Program::Spark(spark) = &launch.program else { return Ok((spawn, None)) };
+        let equipment = match spawn.account {
+            None => self.sparks.equip(spark, spawn.environment.clone(), show).await?,
+            Some(_) => {
+                let servers = self.environment.clone().into_iter().chain(admins_variables(spark)).collect();
+                self.tenants_sparks.equip(spark, servers, show).await.map_err(withheld)?
             }
         };
-        let spawn = self.spawn(&launch, arguments, environment)?;
-        spawn_blocking(move || files::lay(&launch, self.places(&launch), &self.config.blobs)).await??;
-        Ok(spawn)
+        let spark = spark.clone();
+        spawn_blocking(move || {
+            let (account, task) =
+                (spawn.account.as_ref(), self.places(spawn.account.as_ref()).task(launch.attempt));
+            let own_variables =
+                launch.env.iter().map(|(name, _)| name).chain(launch.secrets.iter().map(|(name, _)| name));
+            let place = Place {
+                task: &task,
+                has_own_directory: launch.plan.caller.directory.is_none(),
+                is_owners: account.is_none(),
+                own_variables: own_variables.map(String::as_str).collect(),
+            };
+            let invocation =
+                act_as(account, || equipment.invocation(&spark, &place, &mut spawn.environment))?;
+            let s3_key = self.config.s3.iter().map(|s3| s3.secret_key.clone());
+            spawn.secrets.extend(s3_key.filter(|_| place.is_owners));
+            spawn.arguments = invocation
+                .wrapper
+                .clone()
+                .unwrap_or_else(|| looked_up_by(account, invocation.command.clone()));
+            Ok((spawn, Some(invocation)))
+        })
+        .await?
+    }
+
+    /// Writes what its command names, gives it a standby if one suits, and notes how it starts.
+    fn lay_spark(&self, launch: &Launch, spark: Invocation, spawn: &mut Spawn) -> Result<()> {
+        let (account, id) = (launch.plan.identity.account.as_ref(), launch.attempt);
+        let (places, task) = (self.places(account), self.places(account).task(id));
+        act_as(account, || {
+            fs::create_dir(task.join(remains::EVENTS))?;
+            spark.files.iter().try_for_each(|(name, content)| write_private(&task.join(name), content))
+        })?;
+        if let Program::Spark(launch) = &launch.program
+            && let Some(replayed) = launch.replays
+        {
+            remains::lay_events(&self.log(replayed), &places.work(id), account)?;
+        }
+        let cold = if spark.has_archive { JvmStart::Archive } else { JvmStart::Cold };
+        let start = self.claim_standby(launch, &spark, spawn).unwrap_or(cold);
+        let start = Some(start).filter(|_| spark.application.has_driver_here());
+        Ok(remains::note_launch(
+            &self.log(id),
+            &LaunchReport { start, ..report(launch, spawn, Some(&spark)) },
+        )?)
+    }
+
+    fn claim_standby(&self, launch: &Launch, spark: &Invocation, spawn: &mut Spawn) -> Option<JvmStart> {
+        let (account, jvm) = (launch.plan.identity.account.as_ref(), spark.jvm.clone()?);
+        let (places, mut environment) = (self.places(account), spawn.environment.clone());
+        let late = standbys::take_late_variables(&mut environment, &places.task(launch.attempt));
+        let order =
+            [&late[..], &[String::new()], &spark.command[jvm.command.len() + 1..]].concat().join("\0");
+        let directory = match &launch.plan.caller.directory {
+            Some(directory) => Some((directory.into(), fs::metadata(directory).ok()?.ino())),
+            None => None,
+        };
+        let (has_own_directory, memory) = (directory.is_none(), launch.resources.memory);
+        let Spawn { umask, memory_limit, .. } = *spawn;
+        let recipe =
+            Recipe { jvm, environment, directory, umask, account: account.cloned(), memory_limit, memory };
+        let (standby, is_ready) = self.standbys().take(recipe, launch.attempt)?;
+        let hand_over = || {
+            write_private(&places.task(standby).join("order"), order.as_bytes())?;
+            has_own_directory
+                .then(|| standbys::hand_over_directory(&places.work(standby), &places.work(launch.attempt)))
+                .transpose()
+        };
+        act_as(account, hand_over).ok()?;
+        spawn.standby = Some(Standby::Claims(standby));
+        Some(if is_ready { JvmStart::Standby } else { JvmStart::Warming })
+    }
+
+    /// Makes its directory.
+    pub fn standby(&self, id: AttemptId, recipe: &Recipe) -> Result<Spawn> {
+        let (account, places) = (recipe.account.as_ref(), self.places(recipe.account.as_ref()));
+        match account {
+            Some(account) => tenants::create_directory(id, account, places, &self.config.places)?,
+            None => fs::create_dir_all(places.work(id))?,
+        }
+        let own =
+            ["neap.Standby".into(), places.task(id).display().to_string(), recipe.jvm.quiet_logging.clone()];
+        Ok(Spawn {
+            attempt: id,
+            arguments: looked_up_by(account, recipe.jvm.command.iter().cloned().chain(own).collect()),
+            directory: recipe
+                .directory
+                .as_ref()
+                .map_or_else(|| places.work(id), |(directory, _)| directory.clone()),
+            environment: recipe.environment.clone(),
+            umask: recipe.umask,
+            account: account.cloned(),
+            secrets: Vec::new(),
+            memory_limit: recipe.memory_limit,
+            grace: Period(0),
+            log: self.log(id),
+            rotation: self.config.rotation,
+            standby: Some(Standby::Waits),
+        })
     }
 
     pub fn collect(&self, launch: &Launch, mut ending: Ending, log_end: Position) -> Ending {
-        let (places, account) = (self.places(launch), launch.plan.identity.account.as_ref());
+        let account = launch.plan.identity.account.as_ref();
+        let places = self.places(account);
         let directory = places.task(launch.attempt).join(LOG_DIRECTORY);
         let given = self.given.lock().ok().and_then(|given| given.get(&launch.attempt).cloned());
         let current = || launch.secrets.iter().flat_map(|(_, path)| (self.config.secrets)(path)).collect();
@@ -154,6 +296,12 @@ impl Stager {
             && let Err(error) = files::collect_logs(&directory, account, log, ending.at)
         {
             tracing::warn!("the log files of {} stay in {}: {error:#}", launch.attempt, directory.display());
+        }
+        if matches!(launch.program, Program::Spark(_))
+            && let Err(error) =
+                remains::keep(&places.task(launch.attempt), account, &self.log(launch.attempt))
+        {
+            tracing::warn!("the event log of {} stays in its directory: {error}", launch.attempt);
         }
         if ending.state() == State::Succeeded
             && let Err(error) = files::keep_outputs(launch, places)
@@ -165,4 +313,33 @@ impl Stager {
         }
         ending
     }
+}
+
+/// Those of a Spark task's runtime and cluster.
+fn admins_variables(spark: &SparkLaunch) -> Environment {
+    let of_runtime = spark.runtime.iter().flat_map(|runtime| runtime.spec.env.clone());
+    let hadoop_conf = spark.cluster.iter().flat_map(|cluster| &cluster.hadoop_conf);
+    let hadoop_conf = hadoop_conf.flat_map(|folder| {
+        ["HADOOP_CONF_DIR", "YARN_CONF_DIR"].map(|name| (name.into(), folder.display().to_string()))
+    });
+    of_runtime
+        .chain(hadoop_conf)
+        .chain(spark.cluster.iter().flat_map(|cluster| cluster.env.clone()))
+        .collect()
+}
+
+/// Another account's program is looked for by that account, and not with the keeper's rights.
+fn looked_up_by(account: Option<&Account>, mut arguments: Vec<String>) -> Vec<String> {
+    arguments.splice(..0, account.iter().flat_map(|_| ["/usr/bin/env".into(), "--".into()]));
+    arguments
+}
+
+fn write_private(file: &Path, content: &[u8]) -> std::io::Result<()> {
+    File::options().write(true).create_new(true).mode(0o600).open(file)?.write_all(content)
+}
+
+/// What pip or Ivy says may name the server's mirror, and is for its admins.
+fn withheld(error: anyhow::Error) -> anyhow::Error {
+    tracing::warn!("cannot set Spark up: {error:#}");
+    anyhow::anyhow!("{error}: the server's log says more")
 }

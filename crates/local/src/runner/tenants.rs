@@ -35,6 +35,17 @@ pub fn environment(account: &Account, task: &Path, servers: &Environment) -> Env
     ours.into_iter().chain(locale).map(|(name, value)| (name.into(), value.into())).collect()
 }
 
+/// Makes the folders that all accounts pass through.
+pub fn create_passages(outside: &Places) -> Result<()> {
+    make_passage(&outside.home)?;
+    let top = fs::symlink_metadata(&outside.home)?;
+    ensure!(
+        top.is_dir() && top.uid() == rustix::process::geteuid().as_raw() && top.mode() & 0o022 == 0,
+        "the server's `tenant_directory` must be a directory that only the server can write to"
+    );
+    Ok([outside.tasks(), outside.spark()].iter().try_for_each(|folder| make_passage(folder))?)
+}
+
 /// An empty one, with a link to it where the home would have it.
 pub fn create_directory(
     attempt: AttemptId,
@@ -42,14 +53,7 @@ pub fn create_directory(
     outside: &Places,
     home: &Places,
 ) -> Result<()> {
-    make_passage(&outside.home)?;
-    let top = fs::symlink_metadata(&outside.home)?;
-    ensure!(
-        top.is_dir() && top.uid() == rustix::process::geteuid().as_raw() && top.mode() & 0o022 == 0,
-        "the server's `tenant_directory` must be a directory that only the server can write to"
-    );
-    [outside.tasks(), outside.spark()].iter().try_for_each(|folder| make_passage(folder))?;
-
+    create_passages(outside)?;
     let directory = outside.task(attempt);
     home.remove_task(attempt)?;
     if directory.exists() {

@@ -76,12 +76,18 @@ pub(crate) async fn put(
     }
     let content = StreamReader::new(request.into_body().into_data_stream().map_err(io::Error::other));
     let mut content = SyncIoBridge::new(content).take(limits::UPLOAD_BYTES);
-    let put = move || match app.blobs.put(&digest, &mut content) {
-        Ok(()) if who.is_owner() => Ok(StatusCode::NO_CONTENT),
-        Ok(()) => Ok(app.blobs.note_upload(&digest, &who.user.name).map(|()| StatusCode::NO_CONTENT)?),
+    let (blobs, named, was_here) = (app.blobs.clone(), digest.clone(), app.blobs.has(&digest));
+    let put = move || match blobs.put(&named, &mut content) {
+        Ok(()) => Ok(()),
         Err(_) if content.limit() == 0 => Err(too_large()),
         Err(error @ neap_blobs::Error::WrongDigest(_)) => Err(Failure::bad_request(error)),
         Err(error @ neap_blobs::Error::Io(_)) => Err(Failure::unavailable(error)),
     };
-    tokio::task::spawn_blocking(put).await?
+    tokio::task::spawn_blocking(put).await??;
+    let sent = app.blobs.back_up(&digest, was_here).await;
+    sent.map_err(|error| Failure::unavailable(format!("cannot store the upload in S3: {error}")))?;
+    if !who.is_owner() {
+        app.blobs.note_upload(&digest, &who.user.name)?;
+    }
+    Ok(StatusCode::NO_CONTENT)
 }

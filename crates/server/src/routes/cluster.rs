@@ -6,6 +6,7 @@ use axum::http::Uri;
 use axum::response::Response;
 use neap_api::{self as api, CordonRequest};
 use neap_core::{Core, Rights};
+use neap_local::Inspector;
 use neap_spec::{Name, Pool, RunId, Time};
 use neap_store::RunFilter;
 use serde::Deserialize;
@@ -23,8 +24,13 @@ use crate::trace;
 
 const TRACE_PAGE: usize = 500;
 
-fn node_views(core: &Core) -> impl Iterator<Item = api::Node> {
+fn node_views<'a>(core: &'a Core, runner: &'a Inspector) -> impl Iterator<Item = api::Node> {
     core.nodes().map(|status| api::Node {
+        standbys: runner
+            .standbys()
+            .into_iter()
+            .map(|(memory, ready)| api::Standby { memory, ready })
+            .collect(),
         name: status.node.name.clone(),
         size: status.node.size.clone(),
         used: status.used,
@@ -36,8 +42,8 @@ fn node_views(core: &Core) -> impl Iterator<Item = api::Node> {
     })
 }
 
-fn node_view(core: &Core, name: &Name) -> Result<Json<api::Node>> {
-    node_views(core)
+fn node_view(core: &Core, runner: &Inspector, name: &Name) -> Result<Json<api::Node>> {
+    node_views(core, runner)
         .find(|node| node.name == *name)
         .map(Json)
         .ok_or_else(|| Failure::not_found(format!("there is no node `{name}`")))
@@ -59,7 +65,8 @@ fn pool_view(core: &Core, pool: &Pool, now: Time) -> api::Pool {
     (status = "default", description = "A refusal", body = api::Failure),
 ))]
 pub(crate) async fn nodes(State(app): Shared) -> Result<Json<Vec<api::Node>>> {
-    app.engine.call(|turn| Ok(Json(node_views(turn.core).collect()))).await
+    let runner = app.runner.clone();
+    app.engine.call(move |turn| Ok(Json(node_views(turn.core, &runner).collect()))).await
 }
 
 /// Get a node
@@ -68,7 +75,8 @@ pub(crate) async fn nodes(State(app): Shared) -> Result<Json<Vec<api::Node>>> {
     (status = "default", description = "A refusal", body = api::Failure),
 ))]
 pub(crate) async fn node(State(app): Shared, Path(name): Path<Name>) -> Result<Json<api::Node>> {
-    app.engine.call(move |turn| node_view(turn.core, &name)).await
+    let runner = app.runner.clone();
+    app.engine.call(move |turn| node_view(turn.core, &runner, &name)).await
 }
 
 /// Cordon, drain or uncordon a node
@@ -83,6 +91,7 @@ pub(crate) async fn cordon(
     body: Body,
 ) -> Result<Json<api::Node>> {
     let CordonRequest { cordoned, drain } = body.read(Ok)?;
+    let runner = app.runner.clone();
     let cordon = move |turn: &mut Turn, rights: &Rights| {
         turn.core.cordon(&name, cordoned || drain, drain)?;
         turn.audit(
@@ -97,7 +106,7 @@ pub(crate) async fn cordon(
             &name,
             None,
         );
-        node_view(turn.core, &name)
+        node_view(turn.core, &runner, &name)
     };
     app.call_as(who, cordon).await
 }

@@ -14,7 +14,7 @@ use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
 use neap_core::{Credential, Refusal, Rights};
 use neap_model::{AuditEntry, Run};
-use neap_spec::{Role, RunId, Time};
+use neap_spec::{Digest, Role, RunId, Time};
 
 use super::Shared;
 use crate::App;
@@ -28,6 +28,8 @@ const LONGEST_SLEEP: std::time::Duration = std::time::Duration::from_secs(30);
 #[derive(Clone, FromRequestParts)]
 #[from_request(via(Extension))]
 pub(crate) struct Who {
+    /// The hash of what was shown.
+    pub token: Digest,
     credential: Credential,
     rights: Rights,
 }
@@ -69,10 +71,14 @@ impl App {
                 "a token is required: send `Authorization: Bearer TOKEN`, with what `neap token` prints";
             return Err(Refusal::Unauthenticated(error.into()).into());
         };
-        // Only hashes are compared, so that the time it takes tells nothing of a token.
-        let hash = neap_blobs::digest_of(token.trim());
-        let credential = if hash == self.owners_token { Credential::Owner } else { Credential::Token(hash) };
-        Ok(Who { rights: self.hub.policy().rights(&credential, Time::now())?, credential })
+        self.identify_by(neap_blobs::digest_of(token.trim()))
+    }
+
+    /// Only hashes are compared, so that the time it takes tells nothing of a token.
+    pub(crate) fn identify_by(&self, token: Digest) -> Result<Who> {
+        let credential =
+            if token == self.owners_token { Credential::Owner } else { Credential::Token(token.clone()) };
+        Ok(Who { rights: self.hub.policy().rights(&credential, Time::now())?, token, credential })
     }
 
     /// Gives `decide` a turn in the loop, with the rights that the caller has then.

@@ -9,6 +9,7 @@ mod gate;
 mod pages;
 mod runs;
 mod secrets;
+mod spark;
 mod streams;
 mod system;
 mod users;
@@ -74,6 +75,11 @@ fn for_users() -> OpenApiRouter<Arc<App>> {
         .routes(routes!(audit::list))
         .routes(routes!(cluster::pools))
         .routes(routes!(cluster::pool))
+        .routes(routes!(spark::runtimes))
+        .routes(routes!(spark::runtime))
+        .routes(routes!(spark::clusters))
+        .routes(routes!(spark::cluster))
+        .routes(routes!(spark::link))
         .routes(routes!(system::info))
 }
 
@@ -85,6 +91,8 @@ fn for_server_admins() -> OpenApiRouter<Arc<App>> {
         .routes(routes!(cluster::node))
         .routes(routes!(cluster::cordon))
         .routes(routes!(cluster::delete_pool))
+        .routes(routes!(spark::delete_runtime))
+        .routes(routes!(spark::delete_cluster))
         .routes(routes!(cluster::history))
         .routes(routes!(system::stop))
 }

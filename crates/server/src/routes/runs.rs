@@ -7,7 +7,7 @@ use axum::response::Response;
 use neap_api::{self as api, Detail, RunQuery};
 use neap_core::{Rights, Submission, Target};
 use neap_logs::Log;
-use neap_model::AttemptId;
+use neap_model::{AttemptId, Program, RunHistory};
 use neap_spec::{FullPath, Invalid, Manifest, Role, RunId, Time, limits};
 use neap_store::RunFilter;
 use serde::Deserialize;
@@ -19,22 +19,48 @@ use super::gate::Who;
 use super::pages::{page, page_size};
 use crate::engine::Turn;
 use crate::failure::{Failure, Result};
+use crate::sites::site;
 use crate::{App, views};
 
 /// A page of whole runs ends early once it has this many steps and attempts.
 const PAGE_WEIGHT: usize = 50_000;
+/// Of a run's attempts, and of a preview's steps, how many are shown with their launch.
+const LAUNCHES: usize = 100;
 const LONGEST_KEY: usize = 200;
 
 impl App {
     pub(crate) async fn run(&self, id: RunId) -> Result<api::Run> {
-        let run = self
-            .readers
-            .read(move |store| Ok(store.history(id)?.map(|history| views::run(&history))))
-            .await?;
-        let mut runs = [run.ok_or_else(|| Failure::no_run(id))?];
+        let view = |history: RunHistory| (views::run(&history), history.plan.spark.is_some());
+        let run = self.readers.read(move |store| Ok(store.history(id)?.map(view))).await?;
+        let (run, has_spark) = run.ok_or_else(|| Failure::no_run(id))?;
+        let mut runs = [api::Run { ui: has_spark.then(|| self.site_url(&site(id, None))), ..run }];
         self.explain(&mut runs).await;
         let [run] = runs;
         Ok(run)
+    }
+
+    /// Fills in how its latest attempts were started.
+    async fn add_launches(&self, run: &mut api::Run) -> Result<()> {
+        let history = self.history(run.id).await?;
+        if run.state.has_ended() && history.plan.spark.is_some() {
+            self.restore_logs(run.id).await?;
+        }
+        let latest = &history.attempts[history.attempts.len().saturating_sub(LAUNCHES)..];
+        for (record, launch) in
+            latest.iter().zip(neap_core::launches_of(history.run.clone(), history.plan.clone(), latest))
+        {
+            let Some(attempt) =
+                run.steps[record.step].attempts.iter_mut().rfind(|one| one.serial == record.id.serial)
+            else {
+                continue;
+            };
+            if matches!(launch.program, Program::Spark(_)) {
+                let facts = self.facts(&history, record).await?;
+                (attempt.application, attempt.driver) = (facts.application, facts.driver);
+            }
+            attempt.launch = self.runner.launch(launch).await.map(Box::new);
+        }
+        Ok(())
     }
 
     pub(crate) async fn run_for(&self, who: &Who, id: RunId) -> Result<api::Run> {
@@ -106,11 +132,23 @@ impl App {
                 .into())
         };
         let queues = request.queues.iter().enumerate().map(queue).collect::<Result<_>>()?;
-        let api::Submission { queue, params, overrides, caller, key, .. } = request;
+        let api::Submission { queue, params, overrides, caller, key, attached: is_attached, .. } = request;
         // Each user has keys of their own. No name holds a slash.
         let (user, identity) = (who.user.name.clone(), Default::default());
         let key = key.map(|key| format!("{user}/{key}"));
-        Ok(Submission { target, user, identity, queues, queue, params, overrides, caller, key })
+        Ok(Submission {
+            target,
+            user,
+            identity,
+            queues,
+            queue,
+            params,
+            overrides,
+            caller,
+            key,
+            is_attached,
+            replays: None,
+        })
     }
 }
 
@@ -124,7 +162,7 @@ impl App {
 ))]
 pub(crate) async fn submit(State(app): Shared, who: Who, body: Body) -> Result<(StatusCode, Json<api::Run>)> {
     let mut submission = body.read(|request| app.read_submission(&who, request))?;
-    let (site, caller) = (app.clone(), who.clone());
+    let (server, caller) = (app.clone(), who.clone());
     let decide = move |turn: &mut Turn| {
         let rights = caller.rights_in(turn)?;
         if let Some(key) = &submission.key {
@@ -133,7 +171,7 @@ pub(crate) async fn submit(State(app): Shared, who: Who, body: Body) -> Result<(
                 return Ok((earlier, false));
             }
         }
-        turn.core.authorize_run(&rights, &mut submission, &site.queue_rules, &site.accounts)?;
+        turn.core.authorize_run(&rights, &mut submission, &server.queue_rules, &server.accounts)?;
         let queues: Vec<_> = submission.queues.iter().map(|queue| turn.core.queue_change(queue)).collect();
         let id = turn.core.submit(&submission, turn.now)?;
         queues.iter().for_each(|change| turn.audit_applied(&rights, change));
@@ -148,7 +186,11 @@ pub(crate) async fn submit(State(app): Shared, who: Who, body: Body) -> Result<(
     Ok(match app.engine.call_then(decide, describe).await? {
         Ok((history, waiting)) => {
             let waiting = waiting.map(|waiting| waiting.to_string());
-            (StatusCode::CREATED, Json(api::Run { waiting, ..views::run(&history) }))
+            let ui = history.plan.spark.as_ref().map(|_| app.site_url(&site(history.run.id, None)));
+            if history.plan.is_attached {
+                app.expect_client(history.run.id);
+            }
+            (StatusCode::CREATED, Json(api::Run { waiting, ui, ..views::run(&history) }))
         }
         Err(earlier) => (StatusCode::OK, Json(app.run_for(&who, earlier).await?)),
     })
@@ -160,16 +202,27 @@ pub(crate) async fn submit(State(app): Shared, who: Who, body: Body) -> Result<(
     (status = "default", description = "A refusal", body = api::Failure),
 ))]
 pub(crate) async fn preview(State(app): Shared, who: Who, body: Body) -> Result<Json<api::Preview>> {
-    let (mut submission, site) = (body.read(|request| app.read_submission(&who, request))?, app.clone());
+    let (mut submission, server) = (body.read(|request| app.read_submission(&who, request))?, app.clone());
     let preview = move |turn: &mut Turn, rights: &Rights| {
-        turn.core.authorize_run(rights, &mut submission, &site.queue_rules, &site.accounts)?;
+        turn.core.authorize_run(rights, &mut submission, &server.queue_rules, &server.accounts)?;
         let (run, plan) = turn.core.preview(&submission, turn.now)?;
         let plan = std::sync::Arc::new(plan);
-        let waits = turn.core.why_preview(run, plan.clone()).into_iter();
-        Ok((waits.map(|wait| views::wait(wait, |queue| rights.may(Role::Viewer, queue))).collect(), plan))
+        let waits = turn.core.why_preview(run.clone(), plan.clone()).into_iter();
+        Ok((
+            waits.map(|wait| views::wait(wait, |queue| rights.may(Role::Viewer, queue))).collect(),
+            run,
+            plan,
+        ))
     };
-    let (reasons, plan) = app.call_as(who, preview).await?;
-    Ok(Json(views::preview(&plan, reasons)))
+    let (reasons, run, plan) = app.call_as(who, preview).await?;
+    let mut preview = views::preview(&plan, reasons);
+    for (step, launch) in preview.steps.iter_mut().zip(neap_core::first_launches(run, plan, LAUNCHES)) {
+        match app.runner.preview(launch).await {
+            Ok(launch) => step.launch = Some(launch),
+            Err(error) => step.obstacle = Some(format!("{error:#}")),
+        }
+    }
+    Ok(Json(preview))
 }
 
 /// List runs, the newest first
@@ -215,13 +268,30 @@ pub(crate) async fn list(
     Ok(page(runs, &uri, next))
 }
 
+#[derive(Default, Deserialize, IntoParams)]
+#[serde(default, deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct LaunchQuery {
+    /// Adds the command, environment and settings of its latest 100 attempts.
+    launch: bool,
+}
+
 /// Get a run, with its steps and attempts
-#[utoipa::path(get, path = "/api/v1/runs/{id}", tag = "runs", operation_id = "get_run", params(("id" = RunId, Path)), responses(
+#[utoipa::path(get, path = "/api/v1/runs/{id}", tag = "runs", operation_id = "get_run", params(("id" = RunId, Path), LaunchQuery), responses(
     (status = 200, description = "The run", body = api::Run),
     (status = "default", description = "A refusal", body = api::Failure),
 ))]
-pub(crate) async fn get(State(app): Shared, who: Who, Path(id): Path<RunId>) -> Result<Json<api::Run>> {
-    app.run_for(&who, id).await.map(Json)
+pub(crate) async fn get(
+    State(app): Shared,
+    who: Who,
+    Path(id): Path<RunId>,
+    Query(query): Query<LaunchQuery>,
+) -> Result<Json<api::Run>> {
+    let mut run = app.run_for(&who, id).await?;
+    if query.launch {
+        app.add_launches(&mut run).await?;
+    }
+    Ok(Json(run))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -301,6 +371,7 @@ pub(crate) async fn delete(
     who.require_control(&app.visible_run(&who, id).await?)?;
     let run = app.run(id).await?;
     if run.state.has_ended() {
+        app.delete_archive(id).await?;
         // The files go first: that frees a full disk, and after a crash the run is still there to delete.
         let serials = run.steps.iter().flat_map(|step| &step.attempts).map(|attempt| attempt.serial);
         let (serials, places): (Vec<_>, _) = (serials.collect(), app.places.clone());

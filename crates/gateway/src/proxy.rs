@@ -1,0 +1,57 @@
+//! Passes one request on, and its answer back, as streams.
+
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::Request;
+use axum::http::header::HOST;
+use axum::http::{StatusCode, Uri};
+use axum::response::Response;
+use hyper_util::client::legacy::Client;
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+
+use crate::{Refusal, Upstream, headers};
+
+pub struct Proxy(Client<HttpConnector, Body>);
+
+impl Default for Proxy {
+    fn default() -> Self {
+        let mut connector = HttpConnector::new();
+        connector.set_nodelay(true);
+        connector.set_connect_timeout(Some(Duration::from_secs(10)));
+        Self(
+            Client::builder(TokioExecutor::new())
+                .pool_timer(TokioTimer::new())
+                .pool_idle_timeout(Duration::from_secs(20))
+                .build(connector),
+        )
+    }
+}
+
+impl Proxy {
+    pub async fn forward(&self, mut request: Request, upstream: &Upstream) -> Result<Response, Refusal> {
+        let unreachable =
+            || Refusal(StatusCode::SERVICE_UNAVAILABLE, "what serves this site does not answer".into());
+        let mut target = upstream.home.clone().into_parts();
+        target.path_and_query = request.uri().path_and_query().cloned();
+        *request.uri_mut() = Uri::from_parts(target).map_err(|_| unreachable())?;
+        headers::clean_request(request.headers_mut());
+        request.headers_mut().remove(HOST);
+        request
+            .headers_mut()
+            .extend(upstream.header.clone().and_then(|(name, value)| Some((name, value.parse().ok()?))));
+
+        let visitor = hyper::upgrade::on(&mut request);
+        let mut response = self.0.request(request).await.map_err(|_| unreachable())?;
+        if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+            let task = hyper::upgrade::on(&mut response);
+            tokio::spawn(async move {
+                let (visitor, task) = tokio::try_join!(visitor, task).ok()?;
+                tokio::io::copy_bidirectional(&mut TokioIo::new(visitor), &mut TokioIo::new(task)).await.ok()
+            });
+        }
+        headers::clean_response(response.headers_mut(), &upstream.home);
+        Ok(response.map(Body::new))
+    }
+}

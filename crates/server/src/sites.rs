@@ -1,0 +1,201 @@
+//! What the gateway serves: the Spark UI of each run, from its driver while that lives, and then from a History
+//! Server that is started when somebody looks.
+//!
+//! `r42.ui` is the site of a run's latest Spark attempt, and `r42-3.ui` that of its attempt 3.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use axum::http::{HeaderName, StatusCode};
+use neap_gateway::{Proof, Refusal, TICKET, Upstream};
+use neap_model::{Attempt, RunHistory};
+use neap_spark::Facts;
+use neap_spec::{Digest, Name, Period, RunId, Time};
+use tokio::time::Instant;
+
+use crate::App;
+use crate::engine::Turn;
+use crate::failure::{Failure, Result};
+use crate::hub::lock;
+use crate::routes::Who;
+
+const TICKET_LIFE: Period = Period::seconds(600);
+const PASS_LIFE: Period = Period::seconds(12 * 3600);
+/// A request waits this long for a UI that is starting.
+const PATIENCE: Duration = Duration::from_secs(60);
+/// A page has dozens of parts, and each would otherwise read the whole run.
+const REMEMBERED: Duration = Duration::from_secs(1);
+
+pub(crate) struct Sites {
+    pub app: Arc<App>,
+    pub known: Mutex<HashMap<String, (Upstream, Instant)>>,
+}
+
+pub(crate) fn site(run: RunId, serial: Option<u32>) -> String {
+    format!("{run}{}.ui", serial.map(|serial| format!("-{serial}")).unwrap_or_default())
+}
+
+fn parse_site(site: &str) -> Option<(RunId, Option<u32>)> {
+    let name = site.strip_suffix(".ui")?;
+    let (run, serial) = name.split_once('-').map_or((name, None), |(run, serial)| (run, Some(serial)));
+    Some((run.parse().ok()?, serial.map(str::parse).transpose().ok()?))
+}
+
+pub(crate) fn spark_attempts(history: &RunHistory) -> impl DoubleEndedIterator<Item = &Attempt> {
+    history.attempts.iter().filter(|attempt| history.plan.workflow.step(attempt.step).1.task.spark.is_some())
+}
+
+fn upstream(facts: Facts) -> Option<Upstream> {
+    let (home, key) = facts.ui?;
+    let home: axum::http::Uri = home.parse().ok()?;
+    // YARN's proxy is in its ResourceManager, whose other pages are not this run's.
+    let is_confined = home.path().starts_with("/proxy/");
+    Some(Upstream { home, is_confined, header: Some((HeaderName::from_static("x-neap-key"), key)) })
+}
+
+impl App {
+    pub(crate) fn site_url(&self, site: &str) -> String {
+        let scheme = self.info.url.split(':').next().unwrap_or_default();
+        format!(
+            "{scheme}://{site}.{}:{}/",
+            self.domain,
+            self.info.http.rsplit(':').next().unwrap_or_default()
+        )
+    }
+
+    /// It stands for a token by its hash, so it ends when the token does.
+    fn seal_proof(&self, kind: &str, site: &str, token: &Digest, life: Period) -> Result<String> {
+        self.vault
+            .seal_briefly(&format!("{kind} {site}"), token.as_str(), Time::now() + life)
+            .map_err(Failure::unavailable)
+    }
+
+    fn open_proof(&self, kind: &str, site: &str, sealed: &str) -> Result<Digest> {
+        let token = self
+            .vault
+            .open_in_time(&format!("{kind} {site}"), sealed, Time::now())
+            .and_then(|hash| hash.parse().ok());
+        token.ok_or_else(|| sign_in(site))
+    }
+
+    pub(crate) fn signed_in_link(&self, who: &Who, site: &str) -> Result<String> {
+        Ok(format!(
+            "{}?{TICKET}={}",
+            self.site_url(site),
+            self.seal_proof("ticket", site, &who.token, TICKET_LIFE)?
+        ))
+    }
+
+    pub(crate) async fn facts(&self, history: &RunHistory, attempt: &Attempt) -> Result<Facts> {
+        let (runner, account) = (self.runner.clone(), history.plan.identity.account.clone());
+        let (id, is_live) = (attempt.id, attempt.ending().is_none());
+        Ok(tokio::task::spawn_blocking(move || runner.facts(id, account.as_ref(), is_live)).await?)
+    }
+
+    pub(crate) async fn history(&self, run: RunId) -> Result<RunHistory> {
+        let history =
+            self.readers.read(move |store| store.history(run)).await?.ok_or_else(|| Failure::no_run(run))?;
+        Ok(history)
+    }
+
+    /// `Err(reason)` inside says what it is waiting for. `replay` is the History Server that this request has asked for.
+    async fn find_ui(
+        &self,
+        viewer: &Name,
+        (run, serial): (RunId, Option<u32>),
+        replay: &mut Option<RunId>,
+    ) -> Result<std::result::Result<Upstream, String>> {
+        let history = self.history(replay.unwrap_or(run)).await?;
+        let (id, has_ended) = (history.run.id, history.run.state.has_ended());
+        let attempt = spark_attempts(&history)
+            .rfind(|attempt| replay.is_some() || serial.is_none_or(|serial| serial == attempt.id.serial));
+        match attempt {
+            _ if has_ended && replay.is_some() => {
+                Err(Failure::not_found(format!("its History Server has ended; see `neap logs {id}`")))
+            }
+            None if has_ended || history.plan.spark.is_none() => {
+                Err(Failure::not_found(format!("{run} has run no such Spark task")))
+            }
+            None => Ok(Err(self
+                .why_idle(vec![id])
+                .await
+                .pop()
+                .flatten()
+                .map_or(format!("{id} has not come to Spark yet"), |reason| {
+                    format!("{id} is waiting: {reason}")
+                }))),
+            Some(attempt) if attempt.ending().is_none() || replay.is_some() => {
+                Ok(upstream(self.facts(&history, attempt).await?)
+                    .ok_or_else(|| format!("{id} has not opened a UI yet")))
+            }
+            Some(attempt) => {
+                if has_ended {
+                    self.restore_logs(run).await?;
+                }
+                let (replayed, facts) = (attempt.id, self.facts(&history, attempt).await?);
+                let submission =
+                    neap_core::replay(&history.plan, replayed, attempt.step, &facts, viewer.clone());
+                let submission =
+                    submission.ok_or_else(|| Failure::not_found(format!("{replayed} left no event log")))?;
+                let start = move |turn: &mut Turn| {
+                    Ok(turn
+                        .core
+                        .replay_of(replayed)
+                        .map_or_else(|| turn.core.submit(&submission, turn.now), Ok)?)
+                };
+                *replay = Some(self.engine.call(start).await?);
+                Box::pin(self.find_ui(viewer, (run, serial), replay)).await
+            }
+        }
+    }
+}
+
+fn sign_in(site: &str) -> Failure {
+    let run = site.split(['-', '.']).next().unwrap_or_default();
+    Failure::new(StatusCode::UNAUTHORIZED, format!("sign in with the link that `neap ui {run}` prints"))
+}
+
+impl Sites {
+    async fn find(&self, site: &str, proof: Proof<'_>) -> Result<Upstream> {
+        let who = self.app.identify_by(match proof {
+            Proof::Token(token) => neap_blobs::digest_of(token),
+            Proof::Pass(pass) => self.app.open_proof("pass", site, pass)?,
+            Proof::Nothing => return Err(sign_in(site)),
+        })?;
+        let target =
+            parse_site(site).ok_or_else(|| Failure::not_found("nothing is served under this name"))?;
+        self.app.visible_run(&who, target.0).await?;
+        lock(&self.known).retain(|_, (_, found_at)| found_at.elapsed() < REMEMBERED);
+        if let Some((upstream, _)) = lock(&self.known).get(site) {
+            return Ok(upstream.clone());
+        }
+        let (deadline, mut replay) = (Instant::now() + PATIENCE, None);
+        loop {
+            match self.app.find_ui(&who.user.name, target, &mut replay).await? {
+                Ok(upstream) => {
+                    lock(&self.known).insert(site.into(), (upstream.clone(), Instant::now()));
+                    return Ok(upstream);
+                }
+                Err(reason) if Instant::now() >= deadline => return Err(Failure::unavailable(reason)),
+                Err(_) => tokio::time::sleep(Duration::from_millis(200)).await,
+            }
+        }
+    }
+}
+
+impl From<Failure> for Refusal {
+    fn from(failure: Failure) -> Self {
+        Self(failure.status, failure.body.error)
+    }
+}
+
+impl neap_gateway::Sites for Sites {
+    fn redeem(&self, site: &str, ticket: &str) -> std::result::Result<String, Refusal> {
+        Ok(self.app.seal_proof("pass", site, &self.app.open_proof("ticket", site, ticket)?, PASS_LIFE)?)
+    }
+
+    async fn upstream(&self, site: &str, proof: Proof<'_>) -> std::result::Result<Upstream, Refusal> {
+        Ok(self.find(site, proof).await?)
+    }
+}
