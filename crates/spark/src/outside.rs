@@ -4,8 +4,8 @@ use neap_spec::{Cpu, DeployMode, Invalid, Master, Memory, Problem, Resources, Sp
 
 use crate::application::SIZED;
 use crate::conf::mebibytes;
-use crate::sizing::{DEFAULT_HEAP, Overhead, executors_extra};
-use crate::{Application, Context};
+use crate::sizing::{DEFAULT_HEAP, DRIVERS_HEAP, Overhead, executors_extra};
+use crate::{Application, Conf, Context};
 
 pub(crate) const NODE_LABELS: [&str; 2] =
     ["spark.yarn.am.nodeLabelExpression", "spark.yarn.executor.nodeLabelExpression"];
@@ -14,6 +14,9 @@ const USUAL_EXECUTORS: u32 = 2;
 /// What submits a driver and follows it.
 const SUBMITTER: Resources = Resources::new(Cpu(0), Memory::mib(384));
 const DYNAMIC: &str = "spark.dynamicAllocation.enabled";
+const CORES: &str = "spark.cores.max";
+const INSTANCES: &str = "spark.executor.instances";
+const LEAST: &str = "spark.dynamicAllocation.minExecutors";
 const MOST: &str = "spark.dynamicAllocation.maxExecutors";
 
 fn process(cores: u32, memory: Memory) -> Resources {
@@ -49,16 +52,28 @@ fn size_driver(application: &Application) -> Result<(Resources, Resources), Prob
     let here = || Ok(process(cores, Overhead::of_driver_here(application)?.total(heap)));
     Ok(match (&application.master, application.mode) {
         (Master::Yarn, DeployMode::Cluster) => {
-            (SUBMITTER, process(cores, Overhead::of(conf, "spark.driver", 0.1)?.total(heap)))
+            (SUBMITTER, process(cores, Overhead::of(application, "driver", 0.1)?.total(heap)))
         }
-        (Master::Yarn, DeployMode::Client) => {
+        (Master::Yarn, DeployMode::Client) if !conf.switch("spark.yarn.unmanagedAM.enabled")? => {
             let heap = conf.memory("spark.yarn.am.memory")?.unwrap_or(Memory::mib(512));
-            let memory = Overhead::of(conf, "spark.yarn.am", 0.1)?.total(heap);
+            let memory = Overhead::of_application_master(conf)?.total(heap);
             (here()?, process(conf.count("spark.yarn.am.cores", 1)?.unwrap_or(1), memory))
         }
         (_, DeployMode::Cluster) => (SUBMITTER, process(cores, heap)),
         (_, DeployMode::Client) => (here()?, Resources::default()),
     })
+}
+
+/// How many executors dynamic allocation begins with, and the most that it may have.
+fn dynamic_range(conf: &Conf) -> Result<(u32, Option<u32>), Problem> {
+    let (mut first, most) = (0, conf.count(MOST, 1)?.filter(|most| *most < i32::MAX as u32));
+    for name in [LEAST, "spark.dynamicAllocation.initialExecutors", INSTANCES] {
+        first = first.max(conf.count(name, 0)?.unwrap_or(0));
+        if let Some(most) = most.filter(|most| first > *most) {
+            return Err(conf.refusal(name, format!("`{MOST}` allows only {most}")));
+        }
+    }
+    Ok((first, most))
 }
 
 pub(crate) fn size(
@@ -69,81 +84,77 @@ pub(crate) fn size(
 ) -> Result<(), Problem> {
     unsupported(task, application, context).map_or(Ok(()), Err)?;
     let is_yarn = application.master == Master::Yarn;
-    application.heap = application.conf.memory("spark.driver.memory")?.unwrap_or(DEFAULT_HEAP);
+    let wanted = application.conf.heap("driver")?;
+    application.heap = wanted.unwrap_or(DEFAULT_HEAP);
+    if let Some(memory) = task.memory.filter(|_| application.has_driver_here()) {
+        application.heap =
+            Overhead::of_driver_here(application)?.heap_for(memory, wanted, &application.conf)?;
+        if wanted != Some(application.heap) {
+            application.conf.set(DRIVERS_HEAP, mebibytes(application.heap), SIZED);
+        }
+    }
     let (here, mut there) = size_driver(application)?;
     let here = Resources::new(
         task.cpu.unwrap_or(here.cpu.min(context.ceiling.cpu)),
         task.memory.unwrap_or(here.memory),
     );
 
-    let (extra, conf) = (executors_extra(application)?, &mut application.conf);
-    let (cores, heap) = (
-        conf.count("spark.executor.cores", 1)?,
-        conf.memory("spark.executor.memory")?.unwrap_or(DEFAULT_HEAP),
-    );
+    let overhead = Overhead::of(application, "executor", 0.1)?.with(executors_extra(application)?);
+    let conf = &mut application.conf;
+    let cores = conf.count("spark.executor.cores", 1)?.unwrap_or(1);
+    let heap = conf.heap("executor")?.unwrap_or(DEFAULT_HEAP);
     // Standalone counts heaps alone.
-    let memory =
-        if is_yarn { Overhead::of(conf, "spark.executor", 0.1)?.with(extra).total(heap) } else { heap };
-    let executor = process(cores.unwrap_or(1), memory);
+    let memory = if is_yarn { overhead.total(heap) } else { heap };
+    let (executor, cores_of) = (process(cores, memory), |count: u32| u64::from(count) * u64::from(cores));
     let field = "the manifest's `executors`";
     match spark.executors {
         Some(range) if range.min < range.max => {
             conf.set(DYNAMIC, true, field);
-            conf.set_all([("spark.dynamicAllocation.minExecutors", range.min), (MOST, range.max)], field);
+            conf.set_all([(LEAST, range.min), (MOST, range.max)], field);
         }
-        Some(fixed) if is_yarn => conf.set("spark.executor.instances", fixed.max, field),
-        Some(fixed) => conf.set("spark.cores.max", u64::from(fixed.max) * executor.cpu.0 / 1000, field),
+        Some(fixed) if is_yarn => conf.set(INSTANCES, fixed.max, field),
+        Some(fixed) => conf.set(CORES, cores_of(fixed.max), field),
         None => {}
     }
 
-    let by_cores =
-        conf.count("spark.cores.max", 1)?.filter(|_| !is_yarn).map(|most| most / cores.unwrap_or(1));
-    let (least, most) = match conf.is_true(DYNAMIC) {
-        true => {
-            let first = [
-                "spark.dynamicAllocation.minExecutors",
-                "spark.dynamicAllocation.initialExecutors",
-                "spark.executor.instances",
-            ];
-            let first = first
-                .into_iter()
-                .try_fold(1, |most, name| Ok(conf.count(name, 0)?.unwrap_or(0).max(most)))?;
-            (
-                first,
-                conf.count(MOST, 1)?.into_iter().chain(by_cores).min().filter(|most| *most < i32::MAX as u32),
-            )
+    let by_cores = conf.count(CORES, 1)?.filter(|_| !is_yarn).map(|most| most / cores);
+    if by_cores == Some(0) {
+        return Err(conf.refusal(CORES, format!("one executor needs {cores} cores")));
+    }
+    let is_dynamic = conf.switch(DYNAMIC)?;
+    let (first, stated_most) = match is_dynamic {
+        true => dynamic_range(conf)?,
+        false if is_yarn => {
+            let count = conf.count(INSTANCES, 1)?.unwrap_or(USUAL_EXECUTORS);
+            (count, Some(count))
         }
-        false if is_yarn => conf
-            .count("spark.executor.instances", 1)?
-            .or(Some(USUAL_EXECUTORS))
-            .map_or((0, None), |count| (count, Some(count))),
-        false => (by_cores.unwrap_or(1), by_cores),
+        false => (by_cores.unwrap_or(1), None),
     };
+    // A fixed number of `executors` holds even where a runtime or a cluster turns dynamic allocation on.
+    let by_field = spark.executors.map(|executors| executors.max.max(first));
+    let (least, most) = (first.max(1), [stated_most, by_cores, by_field].into_iter().flatten().min());
     let max = context.cluster.map(|cluster| cluster.max).unwrap_or_default();
     let fitting = |limit: TaskSize, taken: &Resources| {
         let by_cpu = limit.cpu.map(|most| most.0.saturating_sub(taken.cpu.0) / executor.cpu.0);
-        by_cpu
-            .into_iter()
-            .chain(limit.memory.map(|most| most.0.saturating_sub(taken.memory.0) / memory.0.max(1)))
+        by_cpu.into_iter().chain(limit.memory.map(|most| most.0.saturating_sub(taken.memory.0) / memory.0))
     };
     let mut both = here.clone();
     both += &there;
     let room =
         fitting(max, &there).chain(fitting(context.quota, &both)).min().and_then(|room| room.try_into().ok());
     // What would grow beyond its limits is held to them. What could not even begin is refused by its size.
-    let count = most.into_iter().chain(room).min().map(|count| count.max(least));
+    let count = most.into_iter().chain(room.map(|room: u32| room.max(least))).min();
     if let Some(count) = count {
-        if conf.is_true(DYNAMIC) && Some(count) != most {
-            conf.set(MOST, count, SIZED);
+        if is_dynamic && stated_most != Some(count.max(first)) {
+            conf.set(MOST, count.max(first), SIZED);
         }
         if !is_yarn && by_cores != Some(count) {
-            conf.set("spark.cores.max", u64::from(count) * executor.cpu.0 / 1000, SIZED);
+            conf.set(CORES, cores_of(count), SIZED);
         }
     }
     // Stated, so that no default from elsewhere makes it larger than it is charged for.
-    let stated =
-        [("spark.executor.memory", mebibytes(heap)), ("spark.driver.memory", mebibytes(application.heap))];
-    let of_yarn = [("spark.executor.cores", "1".into()), ("spark.executor.instances", least.to_string())];
+    let stated = [("spark.executor.memory", mebibytes(heap)), (DRIVERS_HEAP, mebibytes(application.heap))];
+    let of_yarn = [("spark.executor.cores", "1".into()), (INSTANCES, first.to_string())];
     let fixed = [(DYNAMIC, "false".into())];
     for (name, value) in stated.into_iter().chain(fixed).chain(of_yarn.into_iter().filter(|_| is_yarn)) {
         conf.set_beneath(name, value, SIZED);

@@ -50,7 +50,8 @@ pub fn s3_package(hadoop: &str) -> String {
 
 /// Keys come from the task's variables alone, so that no task picks up the machine's own role.
 pub fn s3(s3: &S3, hadoop: &str, conf: &mut Conf) {
-    let provider = match hadoop.starts_with("3.3.") {
+    // Hadoop 3.4 moved to the second AWS SDK.
+    let provider = match ["2.", "3.0.", "3.1.", "3.2.", "3.3."].iter().any(|line| hadoop.starts_with(line)) {
         true => "com.amazonaws.auth.EnvironmentVariableCredentialsProvider",
         false => "software.amazon.awssdk.auth.credentials.EnvironmentVariableCredentialsProvider",
     };

@@ -7,6 +7,7 @@ use crate::conf::mebibytes;
 use crate::{Application, Conf};
 
 pub(crate) const DEFAULT_HEAP: Memory = Memory::mib(1024);
+pub(crate) const DRIVERS_HEAP: &str = "spark.driver.memory";
 /// Spark refuses to start with less than 450 MiB.
 const LEAST_HEAP: Memory = Memory::mib(480);
 const LEAST_OVERHEAD: Memory = Memory::mib(384);
@@ -21,20 +22,30 @@ pub(crate) struct Overhead {
 }
 
 impl Overhead {
-    /// `process` is as in `spark.executor`.
-    pub fn of(conf: &Conf, process: &str, usual_factor: f64) -> Result<Self, Problem> {
+    /// `role` is `driver` or `executor`.
+    pub fn of(application: &Application, role: &str, usual_factor: f64) -> Result<Self, Problem> {
+        let conf = &application.conf;
+        // Before Spark 4 the least cannot be set.
+        let has_least = application.version.as_ref().is_none_or(|version| version.major() >= 4);
+        let least = conf.memory(&format!("spark.{role}.minMemoryOverhead"))?.filter(|_| has_least);
         Ok(Self {
-            stated: conf.memory(&format!("{process}.memoryOverhead"))?,
-            factor: conf.factor(&format!("{process}.memoryOverheadFactor"))?.unwrap_or(usual_factor),
-            least: conf.memory(&format!("{process}.minMemoryOverhead"))?.unwrap_or(LEAST_OVERHEAD),
+            stated: conf.memory(&format!("spark.{role}.memoryOverhead"))?,
+            factor: conf.factor(&format!("spark.{role}.memoryOverheadFactor"))?.unwrap_or(usual_factor),
+            least: least.unwrap_or(LEAST_OVERHEAD),
             extra: Memory(0),
         })
+    }
+
+    /// Of YARN's application master in client mode, whose factor and least are fixed.
+    pub fn of_application_master(conf: &Conf) -> Result<Self, Problem> {
+        let stated = conf.memory("spark.yarn.am.memoryOverhead")?;
+        Ok(Self { stated, factor: 0.1, least: LEAST_OVERHEAD, extra: Memory(0) })
     }
 
     /// Of a driver on one of Neap's nodes, whose Python runs beside it.
     pub fn of_driver_here(application: &Application) -> Result<Self, Problem> {
         let is_jvm = !application.is_python() && !application.main.ends_with(".R");
-        Self::of(&application.conf, "spark.driver", if is_jvm { 0.1 } else { 0.4 })
+        Self::of(application, "driver", if is_jvm { 0.1 } else { 0.4 })
     }
 
     pub fn with(self, extra: Memory) -> Self {
@@ -54,6 +65,18 @@ impl Overhead {
             None => room.saturating_sub(self.least.0).min((room as f64 / (1.0 + self.factor)) as u64),
         };
         Memory::mib(heap >> 20)
+    }
+
+    /// The driver's heap in a task that states its `memory`: what that leaves, unless less is wanted.
+    pub fn heap_for(&self, memory: Memory, wanted: Option<Memory>, conf: &Conf) -> Result<Memory, Problem> {
+        let locked = wanted.filter(|_| conf.is_locked(DRIVERS_HEAP));
+        let least = locked.unwrap_or(LEAST_HEAP);
+        if self.total(least) > memory {
+            let message = format!("Spark needs at least {}", self.total(least).rounded());
+            return Err(Invalid::new(message).hint("raise `memory`").at(["memory"]));
+        }
+        let room = self.heap_within(memory).max(least);
+        Ok(wanted.map_or(room, |wanted| wanted.min(room)))
     }
 }
 
@@ -88,34 +111,31 @@ pub(crate) fn fit_into_one_jvm(
     let cores = cpu.0.div_ceil(1000) as u32;
 
     let overhead = Overhead::of_driver_here(application)?.with(executors_extra(application)?);
-    let driver_heap = conf.memory("spark.driver.memory")?;
+    let (driver_heap, is_locked) = (conf.heap("driver")?, conf.is_locked(DRIVERS_HEAP));
     let executor_heap =
-        conf.memory("spark.executor.memory")?.filter(|_| spark.master.is_none()).unwrap_or_default();
+        conf.heap("executor")?.filter(|_| spark.master.is_none() && !is_locked).unwrap_or_default();
     let wanted_heap =
         match (driver_heap, executor_heap.0.saturating_mul(cores.div_ceil(executor_cores).into())) {
             (None, 0) => None,
             (driver, executors) => Some(Memory(driver.unwrap_or_default().0.saturating_add(executors))),
         };
-    let room = overhead.heap_within(task.memory.unwrap_or(ceiling.memory));
-    let heap = wanted_heap.unwrap_or(if task.memory.is_some() { room } else { DEFAULT_HEAP });
-    if task.memory.is_some() && room < LEAST_HEAP {
-        let least = overhead.total(LEAST_HEAP).rounded();
-        return Err(Invalid::new(format!("Spark needs at least {least}"))
-            .hint("raise `memory`")
-            .at(["memory"]));
-    }
-    if heap < LEAST_HEAP && spark.master.is_none() {
+    if wanted_heap.is_some_and(|heap| heap < LEAST_HEAP) && spark.master.is_none() {
         let message = format!("Spark needs a heap of at least {LEAST_HEAP}");
         return Err(Invalid::new(message)
             .hint("raise the driver's or the executor's `memory`")
             .at(["spark"]));
     }
-    // A heap that was asked for beside a master is given, or else refused as too large.
-    let is_exact = spark.master.is_some() && driver_heap.is_some() && task.memory.is_none();
-    let heap = Memory::mib(if is_exact { heap } else { heap.min(room).max(LEAST_HEAP) }.0 >> 20);
+    let heap = match (task.memory, wanted_heap) {
+        (Some(memory), wanted) => overhead.heap_for(memory, wanted, conf)?,
+        // A heap that is locked, or asked for beside a master, is given, or else refused as too large.
+        (None, Some(heap)) if is_locked || spark.master.is_some() => heap,
+        (None, wanted) => {
+            wanted.unwrap_or(DEFAULT_HEAP).min(overhead.heap_within(ceiling.memory)).max(LEAST_HEAP)
+        }
+    };
 
     if heap != driver_heap.unwrap_or(DEFAULT_HEAP) {
-        application.conf.set("spark.driver.memory", mebibytes(heap), SIZED);
+        application.conf.set(DRIVERS_HEAP, mebibytes(heap), SIZED);
     }
     if let Master::Local { threads, tries } = &mut application.master {
         // Four tries for each of Spark's tasks, as on a cluster.

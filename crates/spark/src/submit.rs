@@ -125,6 +125,9 @@ impl CommandLine {
                 }
             }
         }
+        if line.value("--kill").and(line.value("--status")).is_some() {
+            return Err(Invalid::new("`--kill` does not go with `--status`"));
+        }
         Ok(line)
     }
 
@@ -144,6 +147,23 @@ impl CommandLine {
     /// Those that it names, from the weakest to the strongest.
     pub fn properties_files(&self) -> impl Iterator<Item = &String> {
         self.properties_file.iter().chain(&self.extra_files)
+    }
+
+    /// A named cluster, or else a master. Of the two, a flag beats a setting, and `yarn` leaves open which cluster.
+    fn destination(
+        &self,
+        cluster: Option<Name>,
+        master: Master,
+    ) -> Result<(Option<Name>, Option<Master>), Invalid> {
+        let is_elsewhere =
+            master != Master::Yarn && self.value("--master").or(self.value("--remote")).is_some();
+        match cluster {
+            Some(cluster) if !is_elsewhere => Ok((Some(cluster), None)),
+            Some(_) if self.value("--cluster").is_some() => {
+                Err(Invalid::new("a cluster has its own master").hint("remove `--master` or `--remote`"))
+            }
+            _ => Ok((None, Some(master))),
+        }
     }
 
     /// `files` has the settings of `spark-defaults.conf` and of `properties_files`.
@@ -179,16 +199,17 @@ impl CommandLine {
         if remote.is_some() && (master.is_some() || mode.is_some()) {
             return Err(Invalid::new("`--remote` goes with neither a master nor a deploy mode"));
         }
-        // A master from a file of defaults must not stand in the way of `--cluster`.
-        let master = remote.or(master).or(Some(Master::Local { threads: None, tries: Some(4) }));
-        let master = master.filter(|_| cluster.is_none() || self.value("--master").is_some());
+        let master = remote.or(master).unwrap_or(Master::Local { threads: None, tries: Some(4) });
+        let (cluster, master) = self.destination(cluster, master)?;
         let may_be_yarn = master.as_ref().is_none_or(|master| *master == Master::Yarn);
         let may_be_standalone = matches!(master, None | Some(Master::Standalone(_)));
-        let named_queue = self.value("--queue").map(str::parse::<QueuePath>).transpose()?;
-        let yarn_queue = conf
-            .get("spark.yarn.queue")
-            .filter(|_| may_be_yarn)
-            .and_then(|queue| queue.strip_prefix("root.").unwrap_or(queue).replace('.', "/").parse().ok());
+        let by_yarns_name =
+            |queue: &str| queue.strip_prefix("root.").unwrap_or(queue).replace('.', "/").parse();
+        let named_queue = self.value("--queue").filter(|_| !may_be_yarn);
+        let named_queue = named_queue
+            .map(|queue| if queue.starts_with("root.") { by_yarns_name(queue) } else { queue.parse() });
+        let yarn_queue =
+            conf.get("spark.yarn.queue").filter(|_| may_be_yarn).and_then(|queue| by_yarns_name(queue).ok());
         // Spark passes over a flag that its master has no use for, and keeps only what the settings say.
         for (name, applies) in [
             ("spark.yarn.queue", may_be_yarn),
@@ -210,20 +231,28 @@ impl CommandLine {
         let usual_name =
             environment.get("SPARK_YARN_APP_NAME").filter(|_| may_be_yarn).map_or(usual_name, String::as_str);
         conf.set_beneath("spark.app.name", usual_name, "Spark's default");
-        let waits = ["yarn.submit", "standalone.submit", "kubernetes.submission"]
-            .map(|way| format!("spark.{way}.waitAppCompletion"));
-        let waits = waits.iter().find_map(|name| conf.get(name).map(|_| conf.is_true(name)));
+        let is_local = !may_be_yarn && !may_be_standalone;
+        let waits = [
+            ("yarn.submit", may_be_yarn),
+            ("standalone.submit", may_be_standalone),
+            ("kubernetes.submission", false),
+        ]
+        .into_iter()
+        .filter(|(_, applies)| *applies || is_local)
+        .map(|(way, _)| format!("spark.{way}.waitAppCompletion"));
+        let waits = waits.into_iter().find_map(|name| conf.get(&name).map(|_| conf.is_true(&name)));
         let is_supervised = (self.has("--supervise") || conf.is_true("spark.driver.supervise"))
             && mode == Some(DeployMode::Cluster);
 
-        let queue = take(&mut conf, "spark.neap.queue")?.or(named_queue.filter(|_| !may_be_yarn));
+        let queue = take(&mut conf, "spark.neap.queue")?.or(named_queue.transpose()?);
         let priority = take_text(&mut conf, "spark.neap.priority").map(|number| number.parse());
         let priority =
             priority.transpose().map_err(|_| Invalid::new("the priority must be a whole number"))?;
         let timeout = take(&mut conf, "spark.neap.timeout")?;
         let mut spark = Spark {
+            // Spark only takes its name from it.
+            class: class.filter(|_| !main.ends_with(".py")),
             main,
-            class,
             args: self.args.iter().map(|word| verbatim(word)).collect(),
             version: take(&mut conf, "spark.neap.version")?,
             runtime: take(&mut conf, "spark.neap.runtime")?,

@@ -72,6 +72,13 @@ impl Master {
     pub fn is_outside(&self) -> bool {
         matches!(self, Self::Yarn | Self::Standalone(_))
     }
+
+    /// Any one of a Standalone cluster's masters leads to all of it.
+    pub fn leads_to(&self, other: &Self) -> bool {
+        let (Self::Standalone(one), Self::Standalone(other)) = (self, other) else { return self == other };
+        let [ours, theirs] = [one, other].map(|url| url.trim_start_matches("spark://").split(','));
+        ours.into_iter().any(|address| theirs.clone().any(|theirs| theirs.eq_ignore_ascii_case(address)))
+    }
 }
 
 impl FromStr for Master {
@@ -89,14 +96,16 @@ impl FromStr for Master {
                 tries: tries.map_or(Some(None), |tries| number(tries).map(Some))?,
             })
         };
-        let has_port =
-            |address: &str| address.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
+        let is_address = |text: &str| {
+            let is_host = |host: &str| !host.is_empty() && !host.contains(['/', '@', ' ']);
+            text.rsplit_once(':').is_some_and(|(host, port)| is_host(host) && port.parse::<u16>().is_ok())
+        };
         let master = match text.split_once("://") {
             None if text == "yarn" => Some(Self::Yarn),
             None if text == "local" => Some(Self::Local { threads: Some(1), tries: None }),
             None => local(),
             Some(("spark", addresses)) => {
-                addresses.split(',').all(has_port).then(|| Self::Standalone(text.into()))
+                addresses.split(',').all(is_address).then(|| Self::Standalone(text.into()))
             }
             Some(("sc", _)) => Some(Self::Connect(text.into())),
             Some(_) => None,

@@ -10,7 +10,36 @@ use crate::problem::quoted;
 use crate::read::{Field, Fields, Read};
 use crate::spark::read_conf;
 use crate::task::read_variables;
-use crate::{Invalid, Name, Source, SparkVersion};
+use crate::{Invalid, Name, Problem, Source, SparkVersion};
+
+/// Old names that Spark still reads where the present one is not set, each after the present one, less `spark.`.
+const FORMER_NAMES: [(&str, &str); 25] = [
+    ("driver.memoryOverhead", "yarn.driver.memoryOverhead"),
+    ("executor.failuresValidityInterval", "yarn.executor.failuresValidityInterval"),
+    ("executor.logs.rolling.maxSize", "executor.logs.rolling.size.maxBytes"),
+    ("executor.maxNumFailures", "yarn.max.executor.failures"),
+    ("executor.memoryOverhead", "yarn.executor.memoryOverhead"),
+    ("executor.userClassPathFirst", "files.userClassPathFirst"),
+    ("io.compression.lz4.blockSize", "io.compression.lz4.block.size"),
+    ("io.compression.snappy.blockSize", "io.compression.snappy.block.size"),
+    ("kafka.consumer.cache.capacity", "sql.kafkaConsumerCache.capacity"),
+    ("kerberos.access.hadoopFileSystems", "yarn.access.hadoopFileSystems"),
+    ("kerberos.access.hadoopFileSystems", "yarn.access.namenodes"),
+    ("kerberos.keytab", "yarn.keytab"),
+    ("kerberos.principal", "yarn.principal"),
+    ("kerberos.relogin.period", "yarn.kerberos.relogin.period"),
+    ("kryoserializer.buffer", "kryoserializer.buffer.mb"),
+    ("kryoserializer.buffer.max", "kryoserializer.buffer.max.mb"),
+    ("memory.offHeap.enabled", "unsafe.offHeap"),
+    ("network.maxRemoteBlockSizeFetchToMem", "maxRemoteBlockSizeFetchToMem"),
+    ("network.maxRemoteBlockSizeFetchToMem", "reducer.maxReqSizeShuffleToMem"),
+    ("reducer.maxSizeInFlight", "reducer.maxMbInFlight"),
+    ("scheduler.listenerbus.eventqueue.capacity", "scheduler.listenerbus.eventqueue.size"),
+    ("shuffle.file.buffer", "shuffle.file.buffer.kb"),
+    ("storage.blockManagerHeartbeatTimeoutMs", "storage.blockManagerSlaveTimeoutMs"),
+    ("streaming.fileStream.minRememberDuration", "streaming.minRememberDuration"),
+    ("yarn.jars", "yarn.jar"),
+];
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Runtime {
@@ -64,6 +93,13 @@ pub struct Celeborn {
 }
 
 impl Runtime {
+    /// The old names under which Spark still looks for a setting.
+    pub fn former_names(setting: &str) -> impl Iterator<Item = String> {
+        let pairs =
+            FORMER_NAMES.iter().filter(|(present, _)| setting.strip_prefix("spark.") == Some(present));
+        pairs.map(|(_, former)| format!("spark.{former}"))
+    }
+
     pub(crate) fn read_from(mut fields: Fields) -> Option<Self> {
         let name = fields.required("name", "default");
         let (version, home) = (fields.optional("version"), fields.optional("home"));
@@ -80,8 +116,9 @@ impl Runtime {
         for (at, jar) in jars.iter().enumerate().filter(|(_, jar)| !jar.as_str().ends_with(".jar")) {
             refuse("jars", at, jar.as_str(), "a jar", "name each `.jar` file");
         }
-        let is_coordinate =
-            |text: &str| text.split(':').filter(|part| !part.is_empty()).count() == 3 && !text.contains(',');
+        let is_part =
+            |part: &str| !part.is_empty() && !part.contains(|c: char| c == ',' || c.is_whitespace());
+        let is_coordinate = |text: &str| text.split(':').count() == 3 && text.split(':').all(is_part);
         for (at, package) in packages.iter().enumerate().filter(|(_, package)| !is_coordinate(package)) {
             refuse("packages", at, package, "a Maven package", "write it as `GROUP:ARTIFACT:VERSION`");
         }
@@ -94,6 +131,14 @@ impl Runtime {
                 "a requirement",
                 "write it as `pandas==2.3.1`; pip's options go in `env`",
             );
+        }
+        for (present, former) in FORMER_NAMES {
+            let former = format!("spark.{former}");
+            if locked.contains_key(&former) {
+                let invalid = Invalid::new(format!("`{former}` is an old name, which a task could overrule"))
+                    .hint(format!("lock `spark.{present}`"));
+                fields.field.note(|| Problem { in_key: true, ..invalid.at(["locked", &former]) });
+            }
         }
         if version.is_some() && home.is_some() {
             let invalid = Invalid::new("a runtime has `version` or `home`, not both");
@@ -129,8 +174,12 @@ impl Read for JuiceFs {
 impl Read for Celeborn {
     fn read(field: &Field) -> Option<Self> {
         let mut fields = field.fields()?;
-        let (masters, version) =
-            (fields.required("masters", "[shuffle:9097]"), fields.required("version", "0.6.1"));
+        let masters: Option<Vec<String>> = fields.required("masters", "[shuffle:9097]");
+        let version = fields.required("version", "0.6.1");
+        if masters.as_ref().is_some_and(Vec::is_empty) {
+            field
+                .note(|| Invalid::new("Celeborn needs a master").hint("write `[HOST:PORT]`").at(["masters"]));
+        }
         fields.finish(&[]);
         Some(Self { masters: masters?, version: version? })
     }

@@ -149,6 +149,54 @@ fn mistakes_are_named() {
 }
 
 #[test]
+fn mistakes_in_runtimes_clusters_and_spark_are_named() {
+    let runtime = [
+        ("version: latest", "3:10 `latest` is not a Spark version"),
+        ("version: 4.1\nhome: /opt/spark", "3:10 a runtime has `version` or `home`, not both"),
+        ("home: spark", "3:7 expected an absolute path"),
+        ("jars: [a.jar, lib]", "3:15 `lib` is not a jar"),
+        ("packages: ['g:a']", "3:12 `g:a` is not a Maven package"),
+        ("packages: ['g::a:1']", "3:12 `g::a:1` is not a Maven package"),
+        ("packages: ['g:a: 1']", "3:12 `g:a: 1` is not a Maven package"),
+        ("python: [--pre]", "3:10 `--pre` is not a requirement"),
+        ("lockd: {spark.a: 1}", "3:1 unknown field `lockd` | did you mean `locked`?"),
+        ("locked: {spark.master: yarn}", "3:10 `spark.master` is set by Neap"),
+        ("locked: {spark.yarn.keytab: a}", "3:10 `spark.yarn.keytab` is an old name"),
+        ("juicefs: {version: 1.3.0}", "3:1 `meta` is missing"),
+        ("celeborn: {masters: [], version: 0.6.1}", "3:12 Celeborn needs a master"),
+    ];
+    let cluster = [
+        ("master: yarn", "1:1 `hadoop_conf` is missing"),
+        ("master: local", "3:9 this is no outside cluster"),
+        ("master: spark://m", "3:9 `spark://m` is not a master"),
+        ("master: spark://a:1,spark://b:1", "3:9 `spark://a:1,spark://b:1` is not a master"),
+        ("master: spark://m:1\nyarn_queue: a", "4:13 `yarn_queue` is for YARN"),
+        ("master: spark://m:1\nmode: clutser", "4:7 unknown mode `clutser`"),
+        ("master: spark://m:1\nmax: {memory: 64}", "4:15 `64` has no unit"),
+    ];
+    let job = [
+        ("spark: {main: a.py, cluster: a, master: yarn}", "3:41 a cluster has its own master"),
+        ("spark: {main: a.py, master: 'k8s://m'}", "3:29 `k8s://m` is not a master"),
+        ("spark: {main: a.py, class: A}", "3:28 a Python program has no `class`"),
+        ("spark: {main: a.py, files: ['a,b']}", "3:29 Spark cannot take the file `a,b`"),
+        ("spark: {main: a.py, runtime: a/b}", "3:30 `a/b` is not a valid name"),
+        (
+            "spark: {main: a.py, conf: {spark.submit.deployMode: client}}",
+            "3:28 `spark.submit.deployMode` is set",
+        ),
+    ];
+    for (kind, cases) in [("Runtime", &runtime[..]), ("Cluster", &cluster), ("Job", &job)] {
+        for (body, expected) in cases {
+            let found = problems(format!("kind: {kind}\nname: a\n{body}\n"));
+            assert!(
+                found.len() == 1 && found[0].starts_with(expected) && !found[0].ends_with("no hint"),
+                "{body}: {found:?}"
+            );
+        }
+    }
+}
+
+#[test]
 fn other_braces_may_stay_in_a_script() {
     assert_eq!(
         read("kind: Job\nname: a\nrun: docker ps --format '{{.ID}} {{ .Names }}' | awk '{{print}}'").len(),
