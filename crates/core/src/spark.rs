@@ -1,8 +1,10 @@
 //! Runtimes and outside clusters: keeping them, and binding each Spark task to its own.
 
 use std::collections::BTreeMap;
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
+use indexmap::IndexMap;
 use neap_model::{AttemptId, Plan, SparkPlan, StoredRuntime};
 use neap_spark::Facts;
 use neap_spark::helpers::HISTORY_CLASS;
@@ -11,6 +13,7 @@ use neap_spec::{
     Caller, Cluster, Cpu, EnvValue, Invalid, Job, Manifest, Master, Memory, Name, Node, Period, Problem,
     QueuePath, Resources, RunId, Spark, Task, Time, Uploads, suggest,
 };
+use rustc_hash::FxBuildHasher;
 
 use crate::{Applied, Core, Refusal, Submission, Target};
 
@@ -30,7 +33,9 @@ pub struct Platform {
 pub(crate) fn outside_node(cluster: Option<&Cluster>) -> Node {
     let max = cluster.map(|cluster| cluster.max).unwrap_or_default();
     let size = Resources::new(max.cpu.unwrap_or(BOUNDLESS.cpu), max.memory.unwrap_or(BOUNDLESS.memory));
-    let name = Name::like(&format!("outside:{}", cluster.map_or("", |cluster| cluster.name.as_str())));
+    // A long name is cut, and the hash keeps it apart from others that begin alike.
+    let name = cluster.map_or("", |cluster| cluster.name.as_str());
+    let name = Name::like(&format!("outside:{:x}:{name}", FxBuildHasher.hash_one(name)));
     Node { size, is_outside: true, ..Node::named(name) }
 }
 
@@ -75,7 +80,7 @@ impl Platform {
     fn cluster_at(&self, master: &Master, hadoop_conf: Option<&String>) -> Result<Option<Name>, Invalid> {
         let is_meant = |cluster: &&Cluster| {
             let has_conf = |given: &String| cluster.hadoop_conf.as_deref() == Some(given.as_ref());
-            cluster.master == *master && (*master != Master::Yarn || hadoop_conf.is_none_or(has_conf))
+            master.leads_to(&cluster.master) && (*master != Master::Yarn || hadoop_conf.is_none_or(has_conf))
         };
         let names: Vec<_> = self.clusters.values().filter(is_meant).map(|cluster| &cluster.name).collect();
         match names[..] {
@@ -96,11 +101,12 @@ impl Platform {
         &self,
         task: &mut Task,
         queue: &QueuePath,
-        caller: &Caller,
+        (shared, caller): (&IndexMap<String, EnvValue>, &Caller),
         plan: &mut SparkPlan,
     ) -> Result<(), Problem> {
-        let variable =
-            |name: &str| task.env.get(name).and_then(EnvValue::text).or(caller.env.get(name)).cloned();
+        let variable = |name: &str| {
+            task.env.get(name).or(shared.get(name)).and_then(EnvValue::text).or(caller.env.get(name)).cloned()
+        };
         let hadoop_conf = variable("HADOOP_CONF_DIR").or_else(|| variable("YARN_CONF_DIR"));
         let Some(spark) = &mut task.spark else { return Ok(()) };
         if let Some(master) = spark.master.as_ref().filter(|master| master.is_outside()) {
@@ -145,9 +151,13 @@ impl Platform {
         }
         let (mut plan, queue) =
             (SparkPlan::default(), manifest.path().map(|path| path.queue).unwrap_or_default());
+        let shared =
+            if let Manifest::Workflow(workflow) = manifest { workflow.env.clone() } else { IndexMap::new() };
         let fields: Vec<_> = manifest.tasks().into_iter().map(|(field, _)| field).collect();
         let refusals = manifest.tasks_mut().into_iter().zip(fields).filter_map(|(task, field)| {
-            self.bind_task(task, &queue, caller, &mut plan).err().map(|problem| problem.under(&field))
+            self.bind_task(task, &queue, (&shared, caller), &mut plan)
+                .err()
+                .map(|problem| problem.under(&field))
         });
         let problems: Vec<_> = refusals.take(neap_spec::limits::PROBLEMS).collect();
         if problems.is_empty() { Ok(Some(plan)) } else { Err(problems) }
@@ -242,7 +252,11 @@ pub fn replay(
     let cluster = spark.cluster.as_ref().and_then(|name| bound.clusters.get(name));
     let hadoop_conf =
         cluster.and_then(|cluster| Some(("HADOOP_CONF_DIR".into(), cluster.hadoop_conf.as_ref()?.to_str()?)));
-    let conf = cluster.iter().flat_map(|cluster| &cluster.conf).chain(&spark.conf);
+    let runtime = spark.runtime.as_ref().and_then(|name| bound.runtimes.get(name));
+    let is_locked = |name: &String| runtime.is_some_and(|runtime| runtime.spec.locked.contains_key(name));
+    // A cluster's settings are no templates, and give way to locks, but these become a task's own.
+    let of_cluster = cluster.iter().flat_map(|cluster| &cluster.conf).filter(|(name, _)| !is_locked(name));
+    let conf = of_cluster.map(|(name, value)| (name.clone(), verbatim(value))).chain(spark.conf.clone());
     let history = Spark {
         main: Spark::NO_FILE.into(),
         class: Some(HISTORY_CLASS.into()),
@@ -251,10 +265,7 @@ pub fn replay(
             verbatim(facts.events.as_ref()?),
             HISTORY_IDLE_SECONDS.to_string(),
         ],
-        conf: conf
-            .filter(|(name, _)| name.starts_with("spark.hadoop."))
-            .map(|(name, value)| (name.clone(), value.clone()))
-            .collect(),
+        conf: conf.filter(|(name, _)| name.starts_with("spark.hadoop.")).collect(),
         version: spark.version.clone(),
         runtime: spark.runtime.clone(),
         ..Spark::default()

@@ -7,4 +7,5 @@ mod queues;
 mod rig;
 mod runs;
 mod sharing;
+mod spark;
 mod tenants;
