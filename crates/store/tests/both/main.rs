@@ -1,6 +1,7 @@
 //! Every test of the store runs on SQLite and on a real PostgreSQL.
 
 mod databases;
+mod spark;
 mod tenancy;
 
 use std::sync::Arc;
@@ -10,6 +11,7 @@ use neap_model::{Attempt, AttemptId, Changes, Definition, Phase, Plan, Run, RunH
 use neap_spec::{Manifest, ManifestFile, Queue, RunId, State, Time};
 use neap_store::{Error, FORMAT, RunFilter, Store};
 use serde_json::{from_value, json};
+use spark::*;
 use tenancy::*;
 
 macro_rules! on_both {
@@ -24,6 +26,7 @@ on_both!(
     a_failed_commit_stores_nothing,
     a_deleted_runs_id_is_not_used_again,
     a_newer_format_is_refused,
+    runtimes_clusters_and_spark_plans_are_loaded_as_committed,
     users_tokens_and_secrets_are_loaded_as_committed,
     the_audit_trail_is_filtered_and_shares_its_changes_fate,
     only_the_latest_refusals_of_each_user_are_kept,
