@@ -71,8 +71,9 @@ pub fn clean_response(headers: &mut HeaderMap, upstream: &Uri) {
     end_hop(headers);
     let location = texts(headers, &LOCATION).next().and_then(|location| location.parse::<Uri>().ok());
     let own = location.filter(|location| location.authority() == upstream.authority());
-    headers
-        .extend(own.and_then(|own| own.path_and_query()?.as_str().parse().ok()).map(|path| (LOCATION, path)));
+    if let Some(path) = own.and_then(|own| own.path_and_query()?.as_str().parse().ok()) {
+        headers.insert(LOCATION, path);
+    }
     let is_own = |cookie: &&str| {
         let has_domain =
             cookie.split(';').skip(1).any(|part| part.trim().to_lowercase().starts_with("domain"));

@@ -38,9 +38,9 @@ impl Proxy {
         *request.uri_mut() = Uri::from_parts(target).map_err(|_| unreachable())?;
         headers::clean_request(request.headers_mut());
         request.headers_mut().remove(HOST);
-        request
-            .headers_mut()
-            .extend(upstream.header.clone().and_then(|(name, value)| Some((name, value.parse().ok()?))));
+        if let Some((name, value)) = &upstream.header {
+            request.headers_mut().insert(name, value.parse().map_err(|_| unreachable())?);
+        }
 
         let visitor = hyper::upgrade::on(&mut request);
         let mut response = self.0.request(request).await.map_err(|_| unreachable())?;

@@ -160,8 +160,13 @@ impl Scheduler {
 
         let Err(places) = Draft::new(self, ask).on_available_room(0) else { return (Blocked::Ready, None) };
         let placed = |part: usize| places.iter().filter(|(other, _)| *other == part).count() as u32;
-        let part =
-            (0..ask.classes.len()).find(|part| placed(*part) < ask.request.parts[*part].count).unwrap_or(0);
+        // The search stops at the first part that fails, so one that is not placed may well have room.
+        let has_room = |part: &usize| {
+            let size = self.classes.all[ask.classes[*part]].size;
+            self.nodes_for(ask, *part).any(|node| size.fits_in(&self.cluster.nodes[node].available()))
+        };
+        let unplaced = (0..ask.classes.len()).filter(|part| placed(*part) < ask.request.parts[*part].count);
+        let part = unplaced.min_by_key(has_room).unwrap_or(0);
         let (draft, mut rejections) = (Draft::new(self, ask), BTreeMap::new());
         let is_outside = ask.request.parts[part].is_outside();
         for (position, node) in self.cluster.present().filter(|(_, node)| node.spec.is_outside == is_outside)

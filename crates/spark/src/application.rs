@@ -5,7 +5,7 @@ use neap_spec::{
     Task, TaskSize,
 };
 
-use crate::conf::mebibytes;
+use crate::conf::{is_same, mebibytes};
 use crate::{Conf, outside, presets, sizing};
 
 /// The origin of a setting that follows from what the task is granted.
@@ -51,7 +51,9 @@ fn resource(written: &str) -> String {
 
 fn respect_locks(runtime: &Runtime, conf: &Conf) -> Result<(), Problem> {
     for (name, value) in &runtime.locked {
-        if let Some(given) = conf.0.get(name).filter(|given| given.value != *value && given.origin != SIZED) {
+        if let Some(given) =
+            conf.0.get(name).filter(|given| !is_same(&given.value, value) && given.origin != SIZED)
+        {
             let message =
                 format!("the runtime `{}` locks `{name}`, and {} changes it", runtime.name, given.origin);
             return Err(Invalid::new(message).hint("remove it there").at(["spark", "conf", name]));
@@ -136,13 +138,23 @@ impl Application {
 
     /// From the server's `spark-defaults.conf`, which has no say in where it runs or in what it was charged for.
     pub fn add_defaults(&mut self, defaults: Vec<(String, String)>) {
-        const SETTLED: [&str; 4] =
-            ["spark.master", "spark.remote", "spark.submit.deployMode", "spark.driver.memory"];
+        const SETTLED: [&str; 9] = [
+            "spark.master",
+            "spark.remote",
+            "spark.submit.deployMode",
+            "spark.driver.memory",
+            "spark.driver.cores",
+            "spark.yarn.am.",
+            "spark.memory.offHeap.",
+            "spark.executor.pyspark.memory",
+            "spark.dynamicAllocation.",
+        ];
+        let is_settled = |name: &str| {
+            name.contains("emoryOverhead") || SETTLED.iter().any(|start| name.starts_with(start))
+        };
         // The last of a name wins.
-        let usable = defaults
-            .iter()
-            .rev()
-            .filter(|(name, _)| name.starts_with("spark.") && !SETTLED.contains(&name.as_str()));
+        let usable =
+            defaults.iter().rev().filter(|(name, _)| name.starts_with("spark.") && !is_settled(name));
         usable
             .for_each(|(name, value)| self.conf.set_beneath(name, value, "the server's spark-defaults.conf"));
     }
@@ -171,7 +183,7 @@ impl Application {
         if is_here {
             conf.set("spark.neap.facts", format!("{task}/facts"), "Neap");
         } else if let Some(level) = self.log_level {
-            conf.set("spark.log.level", format!("{level:?}").to_uppercase(), "the log level");
+            conf.insist("spark.log.level", format!("{level:?}").to_uppercase(), "the log level");
         }
         conf.set_default("spark.eventLog.enabled", true);
         if conf.get("spark.eventLog.dir").is_none() {
@@ -181,8 +193,8 @@ impl Application {
                 _ => "events".into(),
             };
             conf.set_default("spark.eventLog.dir", directory);
-            conf.set("spark.eventLog.rolling.enabled", false, "Neap");
-            conf.set("spark.eventLog.compress", false, "Neap");
+            conf.insist("spark.eventLog.rolling.enabled", false, "Neap");
+            conf.insist("spark.eventLog.compress", false, "Neap");
         }
     }
 

@@ -63,6 +63,11 @@ fn parse_size(text: &str, bare_unit: &str) -> Option<Memory> {
     (bytes <= 8 << 50).then_some(Memory::mib(bytes >> 20))
 }
 
+/// A heap that a field gives is written in MiB, whatever it was given in.
+pub(crate) fn is_same(given: &str, other: &str) -> bool {
+    given == other || parse_size(other, "").is_some_and(|size| mebibytes(size) == given)
+}
+
 pub(crate) fn mebibytes(memory: Memory) -> String {
     format!("{}m", memory.0 >> 20)
 }
@@ -100,6 +105,13 @@ impl Conf {
         origin: &str,
     ) {
         settings.into_iter().for_each(|(name, value)| self.set(name.as_ref(), value, origin));
+    }
+
+    /// Over anything but a lock.
+    pub(crate) fn insist(&mut self, name: &str, value: impl ToString, origin: &str) {
+        if !self.is_locked(name) {
+            self.set(name, value, origin);
+        }
     }
 
     pub fn set_default(&mut self, name: &str, value: impl ToString) {

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::api::Api;
 use crate::harness::{Neap, Outcome, gate, is_alive, until};
-use crate::spark::SPARK_HOME;
+use crate::spark::spark_home;
 use crate::tenant::as_root;
 
 fn script(text: &str) -> String {
@@ -132,13 +132,7 @@ fn what_a_tenant_applied_never_has_the_owners_rights() {
 fn a_tenants_spark_runs_as_its_account_and_cannot_steer_an_installation() {
     as_root(|| {
         let neap = Neap::for_tenants("");
-        // The build's own copy may lie where other accounts cannot go.
-        let copy = |how| {
-            Outcome::of(Command::new("cp").args(["-RT", how]).arg(&*SPARK_HOME).arg(neap.path("spark")))
-        };
-        assert!(copy("--link").code == 0 || copy("--force").code == 0);
-        let offline = [("PIP_NO_INDEX", "1"), ("PIP_FIND_LINKS", "")];
-        Outcome::of(neap.command("info").env("SPARK_HOME", neap.path("spark")).envs(offline)).expect(0);
+        neap.share_spark(&spark_home("4.1"));
         let retail = neap.tenant("retail", "nobody", "");
         retail.write("app.py", "import getpass, pyspark\nprint(getpass.getuser(), pyspark.SparkContext().parallelize(range(10), 2).sum())");
         let spark = |fields: &str, env: &str| {
@@ -152,8 +146,7 @@ fn a_tenants_spark_runs_as_its_account_and_cannot_steer_an_installation() {
             .expect(1)
             .says("cannot install Spark 1.0");
         assert!(!retail.path("ran").exists());
-        neap.write("home/private/jars/spark-core_2.13-4.1.0.jar", "");
-        spark("", &format!("SPARK_HOME: {}/private", neap.home.display())).expect(1).says("holds no Spark");
+        spark("", "SPARK_HOME: $HERE").expect(1).says("takes `SPARK_HOME` from its runtime");
     });
 }
 

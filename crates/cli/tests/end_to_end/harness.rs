@@ -184,10 +184,15 @@ pub fn gate(name: &str) -> String {
 }
 
 #[track_caller]
-pub fn until(mut holds: impl FnMut() -> bool) {
+pub fn until(holds: impl FnMut() -> bool) {
+    within(120, holds);
+}
+
+#[track_caller]
+pub fn within(seconds: u64, mut holds: impl FnMut() -> bool) {
     let started = Instant::now();
     while !holds() {
-        assert!(started.elapsed() < Duration::from_secs(120), "the condition never held");
+        assert!(started.elapsed() < Duration::from_secs(seconds), "the condition never held");
         std::thread::sleep(Duration::from_millis(10));
     }
 }

@@ -2,6 +2,7 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 use std::process::Command;
 
 use crate::harness::{Neap, Outcome, run_this_test_under};
@@ -33,6 +34,15 @@ impl Neap {
         let neap = Self::with_settings(&format!("cpu: 4\ntenant_directory: $HERE/tenants\n{settings}"));
         fs::set_permissions(neap.path(""), Permissions::from_mode(0o755)).unwrap();
         neap
+    }
+
+    /// Starts the server with a copy of this Spark, since the build's may lie where other accounts cannot go,
+    /// and with no way to install another.
+    pub fn share_spark(&self, home: &Path) {
+        let copy = |how| Outcome::of(Command::new("cp").args(["-RT", how]).arg(home).arg(self.path("spark")));
+        assert!(copy("--link").code == 0 || copy("--force").code == 0);
+        let offline = [("PIP_NO_INDEX", "1"), ("PIP_FIND_LINKS", "")];
+        Outcome::of(self.command("info").env("SPARK_HOME", self.path("spark")).envs(offline)).expect(0);
     }
 
     /// A top-level queue with more `fields`, and a user of the same name who is its admin and whose work goes there.

@@ -66,7 +66,6 @@ fn why_names_the_full_queue() {
 }
 
 #[test]
-#[ignore = "the scheduler blames a gang's first part, though that has room"]
 fn why_names_the_full_cluster() {
     let mut rig = with_cluster("max: {cpu: 6}");
     let why = ["a", "b"].map(|name| far(&mut rig, name)).map(|run| rig.why(run));

@@ -7,7 +7,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use neap_logs::{Log, Position, Writer};
 use neap_model::{Account, AttemptId, Ending, Launch, Program, Report, SparkLaunch};
 use neap_spec::{Cause, JvmStart, LaunchReport, Period, Progress, State, limits};
@@ -179,6 +179,13 @@ impl Stager {
         let equipment = match spawn.account {
             None => self.sparks.equip(spark, spawn.environment.clone(), show).await?,
             Some(_) => {
+                if let Some((name, _)) =
+                    launch.env.iter().find(|(name, _)| ["SPARK_HOME", "JAVA_HOME"].contains(&&**name))
+                {
+                    bail!(
+                        "a task that runs as another account takes `{name}` from its runtime; remove it from `env`"
+                    );
+                }
                 let servers = self.environment.clone().into_iter().chain(admins_variables(spark)).collect();
                 self.tenants_sparks.equip(spark, servers, show).await.map_err(withheld)?
             }

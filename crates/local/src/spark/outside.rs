@@ -14,6 +14,7 @@ use crate::environment::Environment;
 
 const ORDER_FILE: &str = "outside.json";
 const ARGUMENTS_FILE: &str = "arguments";
+const YARNS_PYTHON_PATH: &str = "spark.yarn.appMasterEnv.PYTHONPATH";
 const S3_KEYS: [&str; 2] = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"];
 
 /// Files for a Standalone worker, by their names in the driver's directory there.
@@ -69,8 +70,18 @@ pub fn equip(
     if is_yarn && !is_here {
         send("spark.jars", kit.helpers(), "Neap");
     }
-    if is_python && !is_here {
-        send("spark.submit.pyFiles", kit.python_hook().join("sitecustomize.py"), "Neap");
+    let hook = kit.python_hook().join("sitecustomize.py");
+    if is_python && !is_here && !is_yarn {
+        send("spark.submit.pyFiles", hook, "Neap");
+    } else if is_python && !is_here {
+        // Among the `pyFiles` it would make PySpark print a warning of a dozen lines.
+        conf.append("spark.files", &format!("{}#neap-python/sitecustomize.py", hook.display()), "Neap");
+        let own = conf.get(YARNS_PYTHON_PATH).or(environment
+            .get("PYTHONPATH")
+            .filter(|_| place.own_variables.contains(&"PYTHONPATH"))
+            .map(String::as_str));
+        let path = ["{{PWD}}/neap-python"].into_iter().chain(own).collect::<Vec<_>>().join(":");
+        conf.set(YARNS_PYTHON_PATH, path, "Neap");
     }
     for (name, key) in
         S3_KEYS.iter().filter(|_| s3_jars.is_some()).filter_map(|name| environment.get_key_value(*name))

@@ -13,11 +13,12 @@ import org.apache.spark.scheduler.SparkListenerJobStart;
 import scala.Option;
 
 /** Notes an application's id, UI and executors, and whether it is busy. */
-public final class Listener extends SparkListener {
+public final class Listener extends SparkListener implements Runnable {
   private static final AtomicInteger JOBS = new AtomicInteger();
   private static volatile long lastJobEndedAt;
 
   private final SparkConf conf;
+  private volatile boolean hasEnded;
 
   public Listener(SparkConf conf) {
     this.conf = conf;
@@ -31,11 +32,18 @@ public final class Listener extends SparkListener {
   public void onApplicationStart(SparkListenerApplicationStart event) {
     Facts.tell("application", conf.getAppId());
     if (conf.getBoolean("spark.eventLog.enabled", false)) {
-      Facts.tell("events", conf.get("spark.eventLog.dir", "/tmp/spark-events"));
+      Facts.tell("events", (String) conf.get(org.apache.spark.internal.config.package$.MODULE$.EVENT_LOG_DIR()));
     }
-    // The context is not to be had until it is whole, and by then its UI has all its pages.
-    for (int tries = 0; tries < 500 && SparkContext$.MODULE$.getActive().isEmpty(); tries++) {
-      java.util.concurrent.locks.LockSupport.parkNanos(10000000L);
+    Thread waiter = new Thread(this, "neap-ui");
+    waiter.setDaemon(true);
+    waiter.start();
+  }
+
+  /** The context is not to be had until it is whole, which on YARN is once it has executors. */
+  @Override
+  public void run() {
+    while (!hasEnded && SparkContext$.MODULE$.getActive().isEmpty()) {
+      java.util.concurrent.locks.LockSupport.parkNanos(20000000L);
     }
     Option<SparkContext> context = SparkContext$.MODULE$.getActive();
     if (context.isDefined() && ((SparkContext) context.get()).uiWebUrl().isDefined()) {
@@ -74,6 +82,7 @@ public final class Listener extends SparkListener {
 
   @Override
   public void onApplicationEnd(SparkListenerApplicationEnd event) {
+    hasEnded = true;
     JOBS.set(0);
   }
 }

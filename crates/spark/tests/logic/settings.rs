@@ -61,6 +61,7 @@ fn changing_a_locked_setting_is_refused() {
 fn a_lock_holds_against_merged_executors_old_names_and_a_claimed_origin() {
     for input in [
         "-c spark.a=1 a.py",
+        "spark: {main: a.py, driver: {memory: 2g}}",
         "spark: {main: a.py, executor: {memory: 2g}}",
         "memory: 8Gi, spark: {main: a.py}",
         "spark: {main: a.py, conf: {spark.driver.memory: 4g}, origins: {spark.driver.memory: \"Neap, by the task's size\"}}",

@@ -1,26 +1,12 @@
-//! Real Spark, in Python and from a jar.
+//! Spark tasks of manifests, on this machine.
 
 use std::fs;
-use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
 
+use super::spark_home;
 use crate::harness::{Neap, Outcome, is_alive};
 
-/// Installed once, and kept with the build.
-pub static SPARK_HOME: LazyLock<PathBuf> = LazyLock::new(|| {
-    let kept = Path::new(env!("CARGO_TARGET_TMPDIR")).join("spark-4.1");
-    if !kept.exists() {
-        let unfinished = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-        let pip =
-            ["-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "pyspark==4.1.*", "--target"];
-        Outcome::of(std::process::Command::new("python3").args(pip).arg(unfinished.path())).expect(0);
-        fs::rename(unfinished.path().join("pyspark"), &kept).unwrap();
-    }
-    kept
-});
-
 fn with_spark_home(neap: &Neap, arguments: &str) -> Outcome {
-    Outcome::of(neap.command(arguments).env("SPARK_HOME", &*SPARK_HOME))
+    Outcome::of(neap.command(arguments).env("SPARK_HOME", spark_home("4.1")))
 }
 
 #[test]
@@ -47,7 +33,7 @@ sys.exit(7)",
     );
     let outcome = with_spark_home(&neap, "run app.yaml").expect(1).says("exit code 7");
     assert_eq!(outcome.stdout, "local[3,4] 2925m a b ['a b', '--conf'] 90\n");
-    assert!(!neap.home.join("spark").exists() && !outcome.stderr.contains(" INFO "), "{}", outcome.stderr);
+    assert!(!outcome.stderr.contains(" INFO "), "{}", outcome.stderr);
 }
 
 #[test]
@@ -61,7 +47,11 @@ fn a_jar_runs() {
          } }",
     );
     Outcome::of(
-        neap.program("javac").arg("-proc:none").arg("-cp").arg(SPARK_HOME.join("jars/*")).arg("Count.java"),
+        neap.program("javac")
+            .arg("-proc:none")
+            .arg("-cp")
+            .arg(spark_home("4.1").join("jars/*"))
+            .arg("Count.java"),
     )
     .expect(0);
     Outcome::of(neap.program("jar").args(["cf", "count.jar", "Count.class"])).expect(0);
@@ -118,23 +108,4 @@ fn a_spark_that_cannot_be_had_is_explained() {
     run("SPARK_HOME", "/nowhere").says("SPARK_HOME is /nowhere, which holds no Spark");
     run("JAVA_HOME", "/nowhere").says("Spark needs Java 17");
     run("PIP_NO_INDEX", "1").says("cannot install Spark 99.1: pip says").says("pyspark==99.1.*");
-}
-
-#[test]
-#[ignore = "slow: `make test-cluster` runs it"]
-fn tasks_that_want_the_same_version_at_once_share_one_installation_beside_spark_home() {
-    let neap = Neap::new();
-    neap.write("app.py", "from pyspark import SparkContext\nprint(SparkContext().version[:3])");
-    neap.write("app.yaml", "{kind: Job, name: app, count: 2, spark: {main: app.py, version: 3.5}}");
-    neap.write(
-        "python",
-        "#!/bin/sh\ncase \"$*\" in *pip*) echo >> $HERE/installs;; esac\nexec python3 \"$@\"",
-    );
-    Outcome::of(neap.program("chmod").args(["+x", "python"])).expect(0);
-    let run = Outcome::of(
-        neap.command("run app.yaml")
-            .env("SPARK_HOME", &*SPARK_HOME)
-            .env("PYSPARK_PYTHON", neap.path("python")),
-    );
-    assert_eq!((run.expect(0).stdout.matches("| 3.5\n").count(), neap.read("installs").len()), (2, 1));
 }
