@@ -12,6 +12,7 @@ mod peers;
 mod processes;
 mod report;
 mod scheduler;
+mod spark;
 mod timing;
 
 use std::path::{self, PathBuf};
@@ -22,9 +23,10 @@ use clap::Parser;
 use clap::builder::PossibleValuesParser;
 
 use crate::benchmark::{Benchmark, Setting};
+use crate::peers::Peer;
 
 /// Each group is a module.
-const GROUPS: &[&[Benchmark]] = &[overhead::BENCHMARKS, scheduler::BENCHMARKS];
+const GROUPS: &[&[Benchmark]] = &[overhead::BENCHMARKS, scheduler::BENCHMARKS, spark::BENCHMARKS];
 
 /// Measures Neap beside baselines and peers, and prints a Markdown table
 #[derive(Parser)]
@@ -95,8 +97,12 @@ fn measure(arguments: &Arguments, setting: &Setting) -> Result<()> {
         rows.push((benchmark.measure)(setting).with_context(|| format!("`{}` failed", benchmark.name))?);
     }
     println!("{}\n{machine}", report::table(&rows));
-    if arguments.chosen().any(|benchmark| !benchmark.peers.is_empty()) {
+    let peers: Vec<_> = arguments.chosen().flat_map(|benchmark| benchmark.peers).collect();
+    if peers.iter().any(|peer| matches!(peer, Peer::HyperQueue | Peer::Nomad)) {
         println!("{}", peers::conditions());
+    }
+    if peers.iter().any(|peer| matches!(peer, Peer::Spark)) {
+        println!("{}", spark::install::conditions(&setting.tools)?);
     }
     if setting.quick {
         println!("This was a quick run: too little work and too few samples to quote.");

@@ -1,5 +1,6 @@
-//! Drives Neap as a user would: by its command line and its REST API, with no setting changed.
+//! Drives Neap as a user would: by its command line and its REST API, with no setting changed unless a row says so.
 
+use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
@@ -27,6 +28,25 @@ impl Neap {
         let neap = Self::with_empty_home(setting)?;
         neap.time(&["run", "--", "true"])?;
         Ok(neap)
+    }
+
+    /// A running server, whose home keeps what earlier ones of that name left there.
+    pub fn at(setting: &Setting, name: &str, configuration: &str) -> Result<Self> {
+        let neap = Self { program: setting.neap.clone(), directory: setting.scratch.join(name) };
+        fs::create_dir_all(neap.home())?;
+        fs::write(neap.home().join("config.yaml"), configuration)?;
+        neap.time(&["run", "--", "true"])?;
+        Ok(neap)
+    }
+
+    pub fn home(&self) -> PathBuf {
+        self.directory.join("home")
+    }
+
+    pub fn command(&self) -> Command {
+        let mut command = Command::new(&self.program);
+        command.current_dir(&self.directory).env("NEAP_HOME", self.home());
+        command
     }
 
     pub fn time(&self, arguments: &[&str]) -> Result<Duration> {
@@ -70,14 +90,18 @@ impl Neap {
         Ok(())
     }
 
+    pub fn newest_run(&self) -> Result<Value> {
+        let newest = self.connect()?.get("/api/v1/runs?detail=run&limit=1")?.json()?;
+        let id = newest[0]["id"].to_string();
+        Ok(serde_json::from_str(&self.run(&["get", "runs", id.trim_matches('"'), "-o", "json"])?.stdout)?)
+    }
+
     fn info(&self) -> Result<Value> {
         Ok(serde_json::from_str(&self.run(&["info", "-o", "json"])?.stdout)?)
     }
 
     fn run(&self, arguments: &[&str]) -> Result<timing::Finished> {
-        let mut command = Command::new(&self.program);
-        command.args(arguments).current_dir(&self.directory).env("NEAP_HOME", self.directory.join("home"));
-        timing::run(&mut command)
+        timing::run(self.command().args(arguments))
     }
 }
 

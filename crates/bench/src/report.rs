@@ -8,7 +8,8 @@ pub struct Row {
     pub baseline: String,
     pub ratio: String,
     pub target: String,
-    pub is_met: bool,
+    /// Absent where there is no target.
+    pub is_met: Option<bool>,
     /// Absent where the peer was not measured.
     pub hyperqueue: Option<String>,
     pub nomad: Option<String>,
@@ -57,7 +58,7 @@ impl Comparison {
             baseline: format!("{}: {}", self.baseline_name, self.figure(self.baseline)),
             ratio: self.ratio_text(self.neap),
             target,
-            is_met,
+            is_met: Some(is_met),
             hyperqueue: self.hyperqueue.map(|peer| self.peer_text(peer)),
             nomad: self.nomad.map(|peer| self.peer_text(peer)),
         }
@@ -102,7 +103,7 @@ pub fn table(rows: &[Row]) -> String {
     let mut table = line(["Work", "Neap", "Baseline", "Ratio", "Target", "Result", "HyperQueue", "Nomad"]);
     table += &line(["---"; 8]);
     for row in rows {
-        let result = if row.is_met { "met" } else { "**missed**" };
+        let result = row.is_met.map_or("–", |is_met| if is_met { "met" } else { "**missed**" });
         let [hyperqueue, nomad] = [&row.hyperqueue, &row.nomad].map(|peer| peer.as_deref().unwrap_or("–"));
         table +=
             &line([&row.work, &row.neap, &row.baseline, &row.ratio, &row.target, result, hyperqueue, nomad]);

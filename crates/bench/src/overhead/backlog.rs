@@ -32,7 +32,7 @@ pub fn in_a_server(setting: &Setting) -> Result<Row> {
         baseline: "–".into(),
         ratio: "–".into(),
         target: "< 1024 bytes".into(),
-        is_met: of_job / TASKS_IN_A_JOB < 1024,
+        is_met: Some(of_job / TASKS_IN_A_JOB < 1024),
         hyperqueue: None,
         nomad: None,
     })

@@ -33,7 +33,7 @@ pub fn after_one_job(setting: &Setting) -> Result<Row> {
         baseline: format!("Nomad's agent: {} MiB", three_digits(nomad.resident_mib)),
         ratio: format!("{} ×", three_digits(neap.resident_mib / nomad.resident_mib)),
         target: format!("no CPU, < {MEMORY_TARGET_MIB} MiB"),
-        is_met: neap.cpu.is_zero() && neap.resident_mib < MEMORY_TARGET_MIB,
+        is_met: Some(neap.cpu.is_zero() && neap.resident_mib < MEMORY_TARGET_MIB),
         hyperqueue: None,
         nomad: Some(describe(&nomad)),
     })

@@ -8,10 +8,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+use crate::spark;
+
 #[derive(Clone, Copy)]
 pub enum Peer {
     HyperQueue,
     Nomad,
+    Spark,
 }
 
 impl Peer {
@@ -28,14 +31,16 @@ impl Peer {
         match self {
             Self::HyperQueue => hyperqueue::install(&directory)?,
             Self::Nomad => nomad::install(&directory)?,
+            Self::Spark => spark::install::install(&directory)?,
         }
         Ok(fs::write(marker, "")?)
     }
 
-    fn directory(self, tools: &Path) -> PathBuf {
+    pub fn directory(self, tools: &Path) -> PathBuf {
         tools.join(match self {
             Self::HyperQueue => format!("hyperqueue-{}", hyperqueue::VERSION),
             Self::Nomad => format!("nomad-{}", nomad::VERSION),
+            Self::Spark => format!("spark-{}", spark::install::LINE),
         })
     }
 }

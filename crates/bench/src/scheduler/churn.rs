@@ -188,7 +188,7 @@ pub fn row(work: &str, neap: String, baseline: String, ratio: String, target: &s
         baseline,
         ratio,
         target: target.into(),
-        is_met,
+        is_met: Some(is_met),
         hyperqueue: None,
         nomad: None,
     }
