@@ -69,7 +69,7 @@ Ctrl-C cancels the run. If the terminal is closed instead, the run goes on.")]
         /// [default: the latest that ran Spark]
         step: Option<Name>,
     },
-    /// Create or update queues, jobs and workflows, all or nothing
+    /// Create or update what manifests describe, all or nothing
     #[command(after_help = "Examples:
   neap apply queues.yaml nightly.yaml
   neap apply --dry-run nightly.yaml      show what would change
@@ -138,7 +138,7 @@ Tasks get SIGTERM, and SIGKILL after their `grace` (10s by default).")]
         #[arg(value_name = "ID")]
         run: String,
     },
-    /// Delete finished runs with their files, definitions, or empty queues
+    /// Delete finished runs with their files, definitions, runtimes, clusters, pools, or empty queues
     #[command(after_help = "Examples:
   neap delete run r41 r42
   neap delete workflow retail/etl/nightly")]

@@ -173,6 +173,8 @@ pub fn size_problems(
                 .any(|name| name.as_str() == field && !room.largest.named.contains_key(name));
             let hint = if is_unknown {
                 format!("declare `{field}` in the server's settings")
+            } else if task.spark.is_some() && task.memory.is_none() && field == "memory" {
+                "give the driver less memory".into()
             } else {
                 format!("lower `{field}`")
             };

@@ -12,7 +12,7 @@ pub(crate) const NODE_LABELS: [&str; 2] =
 /// Spark's default on YARN. One that sets no bound is charged for as many.
 const USUAL_EXECUTORS: u32 = 2;
 /// What submits a driver and follows it.
-const SUBMITTER: Resources = Resources::new(Cpu(0), Memory::mib(384));
+const SUBMITTER: Resources = Resources::new(Cpu(0), Memory::mib(512));
 const DYNAMIC: &str = "spark.dynamicAllocation.enabled";
 const CORES: &str = "spark.cores.max";
 const INSTANCES: &str = "spark.executor.instances";

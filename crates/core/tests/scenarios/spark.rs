@@ -92,7 +92,7 @@ fn it_takes_only_its_local_part_of_a_node() {
     rig.job("plain", "count: 2");
     assert_eq!(rig.running(), ["big", "client", "plain.0"]);
     let held = &rig.attempt(rig.find("big")).resources;
-    assert_eq!((held.cpu, held.memory, cores_in_use(&rig)), (Cpu(0), Memory::mib(384), Cpu::cores(201)));
+    assert_eq!((held.cpu, held.memory, cores_in_use(&rig)), (Cpu(0), Memory::mib(512), Cpu::cores(201)));
 }
 
 #[test]

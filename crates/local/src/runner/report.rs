@@ -8,6 +8,8 @@ use crate::environment::is_about_tools;
 use crate::protocol::Spawn;
 use crate::spark::Invocation;
 
+const SHELL: &str = "the submitter's shell";
+
 fn origin(launch: &Launch, name: &str, value: &str) -> String {
     let is_this = |(other, given): (&String, &String)| other == name && given == value;
     let spark = if let Program::Spark(spark) = &launch.program { Some(spark) } else { None };
@@ -17,11 +19,15 @@ fn origin(launch: &Launch, name: &str, value: &str) -> String {
         spark.and_then(|spark| spark.cluster.as_ref()).filter(|cluster| cluster.env.iter().any(is_this));
     match (launch.secrets.iter().find(|(variable, _)| variable == name), cluster, runtime) {
         (Some((_, path)), ..) => format!("the secret {path}"),
-        _ if name.starts_with("NEAP_") => "Neap".into(),
+        _ if name.starts_with("NEAP_")
+            && launch.plan.caller.env.get(name).is_none_or(|given| given != value) =>
+        {
+            "Neap".into()
+        }
         _ if launch.env.iter().any(|(name, value)| is_this((name, value))) => "the manifest's `env`".into(),
         (_, Some(cluster), _) => format!("cluster {}", cluster.name),
         (.., Some(runtime)) => format!("runtime {}", runtime.spec.name),
-        _ if launch.plan.caller.env.iter().any(is_this) => "the submitter's shell".into(),
+        _ if launch.plan.caller.env.iter().any(is_this) => SHELL.into(),
         _ => "Neap".into(),
     }
 }
@@ -41,7 +47,7 @@ pub fn report(launch: &Launch, spawn: &Spawn, spark: Option<&Invocation>) -> Lau
     let variable = |(name, value): (&String, &String)| {
         let origin = origin(launch, name, value);
         // Nobody can tell what else in a shell is secret.
-        let is_private = launch.plan.caller.env.get(name) == Some(value) && !is_about_tools(name);
+        let is_private = origin == SHELL && !is_about_tools(name);
         (
             name.clone(),
             Sourced { value: if is_private { HIDDEN.into() } else { mask(shown(name, value)) }, origin },

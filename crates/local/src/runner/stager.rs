@@ -194,8 +194,11 @@ impl Stager {
         spawn_blocking(move || {
             let (account, task) =
                 (spawn.account.as_ref(), self.places(spawn.account.as_ref()).task(launch.attempt));
-            let own_variables =
-                launch.env.iter().map(|(name, _)| name).chain(launch.secrets.iter().map(|(name, _)| name));
+            let of_runtime = spark.runtime.iter().flat_map(|runtime| runtime.spec.env.keys());
+            let own_variables = of_runtime
+                .filter(|name| !["PATH", "JAVA_HOME"].contains(&name.as_str()))
+                .chain(launch.env.iter().map(|(name, _)| name))
+                .chain(launch.secrets.iter().map(|(name, _)| name));
             let place = Place {
                 task: &task,
                 has_own_directory: launch.plan.caller.directory.is_none(),

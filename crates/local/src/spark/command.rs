@@ -23,7 +23,7 @@ pub struct Place<'a> {
     pub task: &'a Path,
     pub has_own_directory: bool,
     pub is_owners: bool,
-    /// The variables that the task itself states, which a driver in an outside cluster needs too.
+    /// The variables that the task and its runtime state, which a driver in an outside cluster needs too.
     pub own_variables: Vec<&'a str>,
 }
 

@@ -20,7 +20,7 @@ use crate::vector::Vector;
 use crate::{Eviction, Scheduler};
 
 /// Once this much of the cluster is reserved, only a queue that has nothing reserved gets more: reserved room is partly idle.
-const BUDGET: f64 = 0.12;
+const BUDGET: f64 = 0.15;
 /// The most reservations, with one more for every hundred nodes: each costs as much as ten grants.
 const RESERVATIONS: usize = 12;
 /// Up to this many are looked at in every pass, so that a small cluster misses no chance of a guest.

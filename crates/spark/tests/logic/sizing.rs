@@ -105,7 +105,7 @@ fn standalone_is_charged_heaps_alone() {
 fn only_a_driver_or_its_submitter_is_charged_here() {
     for (input, heap, here) in [
         ("--master yarn --driver-memory 4g a.py", 4096, (1.0, 5734)),
-        ("--master yarn --driver-memory 4g --deploy-mode cluster a.py", 4096, (0.0, 384)),
+        ("--master yarn --driver-memory 4g --deploy-mode cluster a.py", 4096, (0.0, 512)),
         ("memory: 1Gi, spark: {main: a.jar, master: yarn, driver: {memory: 4g}}", 640, (1.0, 1024)),
     ] {
         let found = application(input).unwrap();

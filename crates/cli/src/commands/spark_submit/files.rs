@@ -18,7 +18,8 @@ fn local_path(resource: &str) -> Option<PathBuf> {
 
 pub fn leave_in_place(spark: &mut Spark) -> Result<()> {
     if let Some(path) = local_path(&spark.main) {
-        let path = path.canonicalize().or_else(|_| std::path::absolute(&path))?;
+        let path =
+            path.canonicalize().map_err(|_| bad_input(format!("there is no file `{}`", spark.main)))?;
         spark.main = Url::from_file_path(path).map_or_else(|()| spark.main.clone(), String::from);
     }
     Ok(())

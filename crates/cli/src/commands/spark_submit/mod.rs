@@ -72,10 +72,10 @@ pub async fn spark_submit(words: Vec<OsString>) -> Result<Status> {
     };
     let mode =
         *spark.mode.insert(mode.or(cluster.as_ref().and_then(|cluster| cluster.mode)).unwrap_or_default());
-    let is_standalone = matches!(
-        cluster.as_ref().map(|cluster| &cluster.master).or(spark.master.as_ref()),
-        Some(Master::Standalone(_))
-    );
+    let master = cluster.as_ref().map(|cluster| &cluster.master).or(spark.master.as_ref());
+    let is_standalone = matches!(master, Some(Master::Standalone(_)));
+    // `--supervise` means nothing to YARN, which tries again by itself.
+    job.task.retries = job.task.retries.filter(|_| master != Some(&Master::Yarn));
     let (is_client, mut caller) = (mode == DeployMode::Client, caller(true)?);
     if is_local_owner() {
         (caller.env, caller.directory) = (environment, caller.directory.filter(|_| is_client));
