@@ -90,7 +90,9 @@ async fn answer<S: Sites>(
         .find_map(|pair| pair.strip_prefix(TICKET)?.strip_prefix('='))
     {
         let cookie = headers::pass_cookie(&gateway.sites.redeem(site, ticket)?, gateway.is_secure);
-        return Ok(([(SET_COOKIE, cookie)], redirect("/")).into_response());
+        // A browser takes a path that begins with two slashes for another host.
+        let page = format!("/{}", request.uri().path().trim_start_matches(['/', '\\']));
+        return Ok(([(SET_COOKIE, cookie)], redirect(&page)).into_response());
     }
 
     let upstream = gateway.sites.upstream(site, headers::proof(&headers)).await?;

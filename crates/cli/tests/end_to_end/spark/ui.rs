@@ -5,7 +5,7 @@ use std::process::Command;
 
 use super::{QUICK, spark_home};
 use crate::api::Api;
-use crate::harness::{Neap, Outcome, until};
+use crate::harness::{Neap, Outcome};
 use crate::tenant::as_root;
 
 /// Tells Neap that its UI is a server of its own, which shows each request's headers and sets cookies.
@@ -104,9 +104,7 @@ fn one_link_shows_a_run_in_a_browser_while_it_runs_and_afterwards() {
     assert!(in_a_browser(&neap, &link).contains("Completed Jobs (1)"));
     let application = neap.attempts("r1")[0]["application"].as_str().unwrap().to_string();
     // Its script fills this table from the REST API.
-    let executors = format!("{}history/{application}/executors/", link.split('?').next().unwrap());
-    until(|| {
-        in_a_browser(&neap, &link).contains("Jobs") && neap.json("get runs").as_array().unwrap().len() == 2
-    });
+    let executors = link.replace("/?", &format!("/history/{application}/executors/?"));
     assert!(in_a_browser(&neap, &executors).contains("Active(1)"));
+    assert_eq!(neap.json("get runs").as_array().unwrap().len(), 2, "one History Server serves both visits");
 }
