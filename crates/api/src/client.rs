@@ -1,21 +1,27 @@
 //! A client of the REST API.
 
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use neap_spec::{Digest, RunId};
-use reqwest::header::LINK;
+use reqwest::header::{LINK, RETRY_AFTER};
 use reqwest::{Certificate, Method, RequestBuilder, Response};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::{Event, Failure, WatchQuery};
 
+const FAILOVER: Duration = Duration::from_secs(30);
+const BETWEEN_TRIES: Duration = Duration::from_millis(100);
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// The request may or may not have been carried out.
     #[error("cannot reach the server: {0}")]
     Unreachable(String),
+    /// By a change of leader, or a restart of the database. It may or may not have been carried out.
+    #[error("{0}")]
+    Interrupted(String),
     #[error("{}", failure.error)]
     Refused { status: u16, failure: Failure },
     #[error("the server's answer cannot be read: {0}")]
@@ -38,17 +44,8 @@ pub struct Client {
     token: String,
 }
 
-/// For the server's side of TLS too.
-pub fn crypto() -> rustls::crypto::CryptoProvider {
-    #[allow(
-        deprecated,
-        reason = "it lacks only post-quantum key exchange, and the other provider needs CMake"
-    )]
-    rustls::crypto::ring::default_provider()
-}
-
 fn builder() -> reqwest::ClientBuilder {
-    _ = crypto().install_default();
+    _ = neap_tls::crypto().install_default();
     reqwest::Client::builder()
         .redirect(reqwest::redirect::Policy::none())
         .connect_timeout(Duration::from_secs(10))
@@ -90,11 +87,12 @@ impl Client {
     }
 
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
-        body(send(self.request(Method::GET, path)).await?).await
+        self.get_with(path, &()).await
     }
 
     pub async fn get_with<T: DeserializeOwned>(&self, path: &str, query: &impl Serialize) -> Result<T> {
-        body(send(self.request(Method::GET, path).query(query)).await?).await
+        outlasting_failover(async || body(send(self.request(Method::GET, path).query(query)).await?).await)
+            .await
     }
 
     /// Follows the pages of a list until it ends or has `most` items.
@@ -152,7 +150,30 @@ async fn send(request: RequestBuilder) -> Result<Response> {
         return Ok(response);
     }
     let other = |_| Failure { error: format!("the server answered {status}"), problems: Vec::new() };
-    Err(Error::Refused { status: status.as_u16(), failure: body(response).await.unwrap_or_else(other) })
+    // The last two are from a load balancer whose replica has gone.
+    let is_passing = match status.as_u16() {
+        503 => response.headers().contains_key(RETRY_AFTER),
+        other => [502, 504].contains(&other),
+    };
+    let failure = body(response).await.unwrap_or_else(other);
+    Err(if is_passing {
+        Error::Interrupted(failure.error)
+    } else {
+        Error::Refused { status: status.as_u16(), failure }
+    })
+}
+
+/// For a call that is safe to repeat.
+pub async fn outlasting_failover<T>(call: impl AsyncFn() -> Result<T>) -> Result<T> {
+    let deadline = Instant::now() + FAILOVER;
+    loop {
+        match call().await {
+            Err(Error::Interrupted(_)) if Instant::now() < deadline => {
+                tokio::time::sleep(BETWEEN_TRIES).await
+            }
+            answered => return answered,
+        }
+    }
 }
 
 async fn body<T: DeserializeOwned>(response: Response) -> Result<T> {

@@ -258,6 +258,29 @@ pub struct Info {
     pub home: String,
     /// Of the stored data.
     pub format: i64,
+    /// Absent unless the state is in PostgreSQL. All else here is of the replica that was asked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replica: Option<Replica>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Replica {
+    /// Its URL, without the password.
+    pub database: String,
+    pub is_leader: bool,
+    /// Null while none is known.
+    pub leader: Option<Leader>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Leader {
+    /// As it advertises it to the other replicas.
+    pub url: String,
+    /// The name of its machine or pod.
+    pub host: String,
+    pub home: String,
+    /// Rises with each takeover.
+    pub epoch: u64,
 }
 
 /// The body of every refusal.

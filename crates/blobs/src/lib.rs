@@ -50,6 +50,18 @@ impl Blobs {
         sent
     }
 
+    /// For a home that has had no bucket until now. Returns how many there are.
+    pub async fn back_up_all(&self) -> io::Result<usize> {
+        let mut count = 0;
+        for entry in fs::read_dir(&self.directory)? {
+            if let Some(digest) = entry?.file_name().to_str().and_then(|name| name.parse().ok()) {
+                self.back_up(&digest, true).await?;
+                count += 1;
+            }
+        }
+        Ok(count)
+    }
+
     /// Its path, once it is here.
     pub async fn fetch(&self, digest: &Digest) -> Result<PathBuf, Error> {
         if let Some(bucket) = self.bucket.as_ref().filter(|_| !self.has(digest)) {

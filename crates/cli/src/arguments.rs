@@ -2,7 +2,7 @@
 
 pub mod tenancy;
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum, ValueHint};
@@ -347,6 +347,15 @@ pub struct Server {
     /// The API's address [default: a port on 127.0.0.1, which this home then keeps]
     #[arg(long, value_name = "ADDR")]
     pub listen: Option<SocketAddr>,
+    /// Keep the state in PostgreSQL, which several replicas may share
+    #[arg(long, value_name = "URL", env = "NEAP_DATABASE", hide_env_values = true)]
+    pub database: Option<String>,
+    /// Where other replicas reach this one [default: where it listens]
+    #[arg(long, value_name = "IP")]
+    pub advertise: Option<IpAddr>,
+    /// Make this replica's token, keys and machine those that all must share; stop the others first
+    #[arg(long)]
+    pub replace_shared: bool,
     /// Serve the API over TLS with this certificate and its chain, in PEM
     #[arg(long, value_name = "FILE")]
     pub tls_cert: Option<PathBuf>,
@@ -380,5 +389,14 @@ pub enum ServerCommand {
         /// Cancel every run first
         #[arg(long)]
         all: bool,
+    },
+    /// Copy a stopped server's state from SQLite into an empty PostgreSQL
+    Move {
+        /// [default: `database` in the settings]
+        #[arg(long, value_name = "URL", env = "NEAP_DATABASE", hide_env_values = true)]
+        database: Option<String>,
+        /// The settings file [default: config.yaml in the home, if it is there]
+        #[arg(long, value_name = "FILE")]
+        config: Option<PathBuf>,
     },
 }

@@ -81,10 +81,13 @@ impl Connection {
         Ok(Self { client: Client::local(socket.as_ref(), token)?, home: Some(home), _socket: Some(socket) })
     }
 
-    /// Starts the local server again if it has died. One that was stopped on purpose stays stopped.
+    /// Starts the local server again if it has died. One that was stopped on purpose stays stopped, and a
+    /// replica is left to whoever runs it.
     pub fn revive(&self) -> Result<()> {
-        let has_died =
-            |home: &&Home| home.address().is_some_and(|address| address.pid.is_some()) && !is_listening(home);
+        let has_died = |home: &&Home| {
+            home.address().is_some_and(|address| address.pid.is_some() && !address.is_supervised)
+                && !is_listening(home)
+        };
         self.home.iter().filter(has_died).try_for_each(start_server)
     }
 
@@ -119,6 +122,7 @@ fn start_server(home: &Home) -> Result<()> {
     let log = home.open(home.log()).map_or_else(|_| Stdio::null(), Stdio::from);
     let mut command = neap_local::own_program_detached();
     command.args(["server", "--background"]).env("NEAP_HOME", home.path());
+    command.envs(variable("NEAP_DATABASE").map(|url| ("NEAP_DATABASE", url)));
     let mut server = command
         .stdin(Stdio::null())
         .stdout(Stdio::piped())

@@ -1,4 +1,4 @@
-//! A watch of one run that outlasts restarts of the server.
+//! A watch of one run that outlasts restarts of the server, and changes of leader.
 
 use std::time::{Duration, Instant};
 
@@ -50,7 +50,7 @@ impl<'a> Follower<'a> {
                 Ok(Some(events)) => (self.unread, self.lost_at) = (events, None),
                 Ok(None) if self.has_ended || !self.query.follow => return Ok(None),
                 Ok(None) => self.events = None,
-                Err(error @ Error::Unreachable(_)) if self.query.follow => {
+                Err(error @ (Error::Unreachable(_) | Error::Interrupted(_))) if self.query.follow => {
                     self.wait_for_server(error).await?
                 }
                 Err(error) => return Err(error.into()),

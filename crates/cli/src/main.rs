@@ -51,8 +51,11 @@ fn dispatch(Arguments { command, output }: Arguments) -> Result<Status> {
         }
         Command::Info => block_on(commands::server::info(output)),
         Command::Tenancy(command) => block_on(commands::tenancy::dispatch(command, output)),
-        Command::Server(server) => match server.command {
+        Command::Server(mut server) => match server.command.take() {
             Some(ServerCommand::Stop { all }) => block_on(commands::server::stop(all, output)),
+            Some(ServerCommand::Move { database, config }) => {
+                commands::server::move_home(database, config, output)
+            }
             None => commands::server::serve(server),
         },
         Command::Completions { shell } => {

@@ -100,7 +100,14 @@ pub fn refuse_problems<T>(files: &[Loaded<T>]) -> Result<()> {
 }
 
 pub fn settings(path: &Path) -> Result<Settings> {
-    let loaded = [Loaded::read(path, Settings::parse)?];
+    let mut loaded = [Loaded::read(path, Settings::parse)?];
+    // A problem is shown with its line, and may end up in a log.
+    let password = regex::Regex::new(r"://[^\s:/@]*:(\S+)@|password=([^\s&]+)")?;
+    let text = &mut loaded[0].file.text;
+    let found = password.captures_iter(text).filter_map(|found| Some(found.get(1).or(found.get(2))?.range()));
+    for range in found.collect::<Vec<_>>() {
+        text.replace_range(range.clone(), &"*".repeat(range.len()));
+    }
     refuse_problems(&loaded)?;
     let [loaded] = loaded;
     Ok(loaded.file.manifests.into_iter().fold(Settings::default(), |earlier, (_, later)| later.or(earlier)))

@@ -44,7 +44,7 @@ pub fn pass_cookie(pass: &str, is_secure: bool) -> String {
     format!("{PASS}={pass}; Path=/; HttpOnly; SameSite=Lax{}", if is_secure { "; Secure" } else { "" })
 }
 
-fn end_hop(headers: &mut HeaderMap) {
+pub fn end_hop(headers: &mut HeaderMap) {
     let named: Vec<_> = texts(headers, &CONNECTION)
         .flat_map(|line| line.split(','))
         .map(|name| name.trim().to_lowercase())

@@ -6,6 +6,7 @@
 
 mod headers;
 mod proxy;
+mod relay;
 
 use std::sync::Arc;
 
@@ -18,6 +19,7 @@ use axum::http::{HeaderName, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 
 use crate::proxy::Proxy;
+pub use crate::relay::{Relay, Undelivered};
 
 /// In a link's query.
 pub const TICKET: &str = "neap_ticket";

@@ -7,8 +7,8 @@ use axum::extract::Request;
 use axum::http::header::HOST;
 use axum::http::{StatusCode, Uri};
 use axum::response::Response;
-use hyper_util::client::legacy::Client;
-use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::client::legacy::connect::{Connect, HttpConnector};
+use hyper_util::client::legacy::{Client, Error};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 
 use crate::{Refusal, Upstream, headers};
@@ -17,16 +17,39 @@ pub struct Proxy(Client<HttpConnector, Body>);
 
 impl Default for Proxy {
     fn default() -> Self {
-        let mut connector = HttpConnector::new();
-        connector.set_nodelay(true);
-        connector.set_connect_timeout(Some(Duration::from_secs(10)));
-        Self(
-            Client::builder(TokioExecutor::new())
-                .pool_timer(TokioTimer::new())
-                .pool_idle_timeout(Duration::from_secs(20))
-                .build(connector),
-        )
+        Self(client(connector(Duration::from_secs(10))))
     }
+}
+
+pub fn connector(patience: Duration) -> HttpConnector {
+    let mut connector = HttpConnector::new();
+    connector.set_nodelay(true);
+    connector.set_connect_timeout(Some(patience));
+    connector
+}
+
+pub fn client<C: Connect + Clone>(connector: C) -> Client<C, Body> {
+    Client::builder(TokioExecutor::new())
+        .pool_timer(TokioTimer::new())
+        .pool_idle_timeout(Duration::from_secs(20))
+        .build(connector)
+}
+
+/// If the answer switches protocols, the two connections are joined.
+pub async fn exchange<C: Connect + Clone + Send + Sync + 'static>(
+    client: &Client<C, Body>,
+    mut request: Request,
+) -> Result<Response, Error> {
+    let visitor = hyper::upgrade::on(&mut request);
+    let mut response = client.request(request).await?;
+    if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+        let task = hyper::upgrade::on(&mut response);
+        tokio::spawn(async move {
+            let (visitor, task) = tokio::try_join!(visitor, task).ok()?;
+            tokio::io::copy_bidirectional(&mut TokioIo::new(visitor), &mut TokioIo::new(task)).await.ok()
+        });
+    }
+    Ok(response.map(Body::new))
 }
 
 impl Proxy {
@@ -42,16 +65,8 @@ impl Proxy {
             request.headers_mut().insert(name, value.parse().map_err(|_| unreachable())?);
         }
 
-        let visitor = hyper::upgrade::on(&mut request);
-        let mut response = self.0.request(request).await.map_err(|_| unreachable())?;
-        if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-            let task = hyper::upgrade::on(&mut response);
-            tokio::spawn(async move {
-                let (visitor, task) = tokio::try_join!(visitor, task).ok()?;
-                tokio::io::copy_bidirectional(&mut TokioIo::new(visitor), &mut TokioIo::new(task)).await.ok()
-            });
-        }
+        let mut response = exchange(&self.0, request).await.map_err(|_| unreachable())?;
         headers::clean_response(response.headers_mut(), &upstream.home);
-        Ok(response.map(Body::new))
+        Ok(response)
     }
 }

@@ -1,6 +1,6 @@
 //! What the server and the keeper say to each other: JSON, one message to a line.
 //!
-//! `Hello` and `Upgrade` never change, so that any server can bring any keeper to its own build.
+//! `Lead`, `Hello` and `Upgrade` never change, so that any server can bring any keeper to its own build.
 //! Everything else is said only between two processes of one protocol version.
 
 use std::path::PathBuf;
@@ -16,6 +16,9 @@ pub const VERSION: u32 = 1;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToKeeper {
+    /// The first message on a connection, with the server's epoch; nothing follows it until `Hello`. The keeper hangs
+    /// up on the server before, or on this one if it has known a higher epoch. A server that has no replicas says 0.
+    Lead(u64),
     /// Execute this program in your place, and keep the tasks.
     Upgrade(PathBuf),
     Survey,
@@ -27,7 +30,7 @@ pub enum ToKeeper {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum FromKeeper {
-    /// The first message on a connection.
+    /// Answers `Lead`.
     Hello {
         protocol: u32,
         build: String,

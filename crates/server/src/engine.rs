@@ -4,19 +4,19 @@
 //! It never undoes in memory: after a failed commit it loads the store again.
 
 use std::sync::Arc;
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use neap_core::{Core, Effects};
-use neap_local::{Inspector, Runner};
 use neap_model::{Changes, Order, Report};
 use neap_spec::Time;
-use neap_store::Store;
+use neap_store::{Error, Store};
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use crate::failure::{Failure, Result};
 use crate::hub::Hub;
+use crate::tenure::Tenure;
+use crate::workplace::Runner;
 
 /// Requests in one commit, and in the inbox.
 const BATCH: usize = 512;
@@ -24,6 +24,8 @@ const AFTER_A_FAILURE: Duration = Duration::from_millis(250);
 /// Timers are dates, and sleeping stops while a laptop does, so a long sleep is taken in parts.
 const LONGEST_SLEEP: Duration = Duration::from_secs(30);
 const DEADLINE: Duration = Duration::from_secs(60);
+/// For a commit under way. One that is left unfinished was acknowledged to nobody.
+const STOPPING: Duration = Duration::from_secs(5);
 
 /// What a request works with during its turn in the loop.
 pub(crate) struct Turn<'a> {
@@ -39,45 +41,43 @@ type Reply = Box<dyn FnOnce(std::result::Result<(&Core, &Changes), &Failure>) + 
 pub(crate) struct Engine {
     inbox: mpsc::Sender<Request>,
     stop: CancellationToken,
+    stopped: CancellationToken,
 }
 
 impl Engine {
     /// The loop and the runner share a thread, so that nothing is handed between threads from an exit to the next start.
+    /// Both stop dead when the tenure ends.
     pub fn start(
         mut store: Store,
-        runner: neap_local::Config,
+        runner: Runner,
         hub: Arc<Hub>,
-    ) -> anyhow::Result<(Self, Inspector, JoinHandle<()>)> {
-        let (inbox, requests) = mpsc::channel(BATCH);
-        let (orders, runners_orders) = mpsc::unbounded_channel();
-        let (runners_reports, reports) = mpsc::unbounded_channel();
-        let runner = Runner::new(runner, runners_reports)?;
-        let (inspector, stop) = (runner.inspector(), CancellationToken::new());
-        let engine = Loop {
-            core: Core::restore(store.load()?),
-            store,
-            hub,
-            requests,
-            reports,
-            orders,
-            is_failing: false,
-        };
+        tenure: Arc<Tenure>,
+    ) -> anyhow::Result<Self> {
+        let (Runner { orders, reports, work }, (inbox, requests)) = (runner, mpsc::channel(BATCH));
+        let core = Core::restore(store.load()?);
+        let engine =
+            Loop { core, store, hub, requests, reports, orders, tenure: tenure.clone(), is_failing: false };
         engine.hub.publish(&Changes::default(), &engine.core);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let stopped = stop.clone();
-        let thread = std::thread::Builder::new().name("loop".into()).spawn(move || {
-            let runner = runtime.spawn(runner.run(runners_orders));
+        let (stop, stopped) = (CancellationToken::new(), CancellationToken::new());
+        let (deciding, on_exit) =
+            (stop.clone().run_until_cancelled_owned(engine.run()), stopped.clone().drop_guard());
+        std::thread::Builder::new().name("loop".into()).spawn(move || {
+            let runners_tenure = tenure.clone();
+            let runner = runtime.spawn(async move { runners_tenure.while_held(work).await });
             runtime.block_on(async {
-                _ = tokio::spawn(stopped.run_until_cancelled_owned(engine.run())).await;
+                _ = tokio::spawn(async move { tenure.while_held(deciding).await }).await;
                 _ = tokio::time::timeout(Duration::from_secs(1), runner).await;
             });
             runtime.shutdown_background();
+            drop(on_exit);
         })?;
-        Ok((Self { inbox, stop }, inspector, thread))
+        Ok(Self { inbox, stop, stopped })
     }
 
-    pub fn stop(&self) {
+    pub async fn stop(&self) {
         self.stop.cancel();
+        _ = tokio::time::timeout(STOPPING, self.stopped.cancelled()).await;
     }
 
     /// Gives `decide` a turn in the loop, and its result once everything that it may have seen is on disk.
@@ -108,7 +108,7 @@ impl Engine {
             answered.await.ok()
         };
         match tokio::time::timeout(DEADLINE, exchange).await {
-            Ok(answer) => answer.unwrap_or_else(|| Err(Failure::unavailable("the server is stopping"))),
+            Ok(answer) => answer.unwrap_or_else(|| Err(Failure::interrupted("the server is stopping"))),
             Err(_) => Err(Failure::unavailable("the server is not ready; its log says why")),
         }
     }
@@ -121,6 +121,7 @@ struct Loop {
     requests: mpsc::Receiver<Request>,
     reports: mpsc::UnboundedReceiver<Report>,
     orders: mpsc::UnboundedSender<Order>,
+    tenure: Arc<Tenure>,
     is_failing: bool,
 }
 
@@ -130,8 +131,12 @@ impl Loop {
         loop {
             let has_more = match self.turn(std::mem::take(&mut batch)) {
                 Ok(has_more) => has_more,
-                Err(_) => {
+                Err(failure) => {
                     self.reload().await;
+                    if failure.is_passing {
+                        // It may have been stored though its answer was lost, and be the last that a watcher waits for.
+                        self.hub.reset();
+                    }
                     continue;
                 }
             };
@@ -199,7 +204,7 @@ impl Loop {
         if changes.is_empty() {
             return Ok(());
         }
-        let committed = self.store.commit(changes);
+        let committed = self.store.commit(changes).inspect_err(|error| self.heed(error));
         match (&committed, std::mem::replace(&mut self.is_failing, committed.is_err())) {
             (Err(error), false) => {
                 tracing::error!("cannot commit, so nothing new starts until that is mended: {error}")
@@ -219,8 +224,17 @@ impl Loop {
             tokio::time::sleep(AFTER_A_FAILURE).await;
             match self.store.load() {
                 Ok(snapshot) => return self.core = Core::restore(snapshot),
-                Err(error) => tracing::error!("cannot load the database: {error}"),
+                Err(error) => {
+                    self.heed(&error);
+                    tracing::error!("cannot load the database: {error}");
+                }
             }
+        }
+    }
+
+    fn heed(&self, error: &Error) {
+        if matches!(error, Error::Deposed) {
+            self.tenure.end();
         }
     }
 }

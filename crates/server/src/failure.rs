@@ -2,6 +2,7 @@
 
 use axum::extract::rejection::{BytesRejection, PathRejection, QueryRejection};
 use axum::http::StatusCode;
+use axum::http::header::RETRY_AFTER;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use neap_core::Refusal;
@@ -12,6 +13,8 @@ pub(crate) struct Failure {
     pub status: StatusCode,
     pub body: neap_api::Failure,
     pub denial: Option<Denial>,
+    /// It is worth trying again in a moment.
+    pub is_passing: bool,
 }
 
 /// Marks a refusal for want of rights, for the audit trail. The caller never sees it.
@@ -29,6 +32,7 @@ impl Failure {
             status,
             body: neap_api::Failure { error: error.to_string(), problems: Vec::new() },
             denial: None,
+            is_passing: false,
         }
     }
 
@@ -47,11 +51,17 @@ impl Failure {
     pub fn unavailable(error: impl ToString) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, error)
     }
+
+    /// By a change of leader, or the like. What was asked may or may not have been done.
+    pub fn interrupted(error: impl ToString) -> Self {
+        Self { is_passing: true, ..Self::unavailable(error) }
+    }
 }
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        (self.status, self.denial.map(Extension), Json(self.body)).into_response()
+        let again = self.is_passing.then_some([(RETRY_AFTER, "1")]);
+        (self.status, again, self.denial.map(Extension), Json(self.body)).into_response()
     }
 }
 
@@ -70,7 +80,7 @@ impl From<Refusal> for Failure {
             Refusal::Unauthenticated(_) => deny(StatusCode::UNAUTHORIZED, None),
             Refusal::Forbidden { queue, .. } => deny(StatusCode::FORBIDDEN, queue),
         };
-        Self { status, body: neap_api::Failure { error, problems }, denial }
+        Self { status, body: neap_api::Failure { error, problems }, denial, is_passing: false }
     }
 }
 
@@ -82,7 +92,10 @@ impl From<Vec<Problem>> for Failure {
 
 impl From<neap_store::Error> for Failure {
     fn from(error: neap_store::Error) -> Self {
-        Self::unavailable(format!("the server cannot use its database: {error}"))
+        Self {
+            is_passing: error.is_passing(),
+            ..Self::unavailable(format!("the server cannot use its database: {error}"))
+        }
     }
 }
 

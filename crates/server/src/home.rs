@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, fmt};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use neap_local::{Places, SocketPath};
 use neap_model::AttemptId;
 use neap_spec::{Resources, RunId};
@@ -29,7 +29,26 @@ pub struct Address {
     /// The gateway's.
     pub http: SocketAddr,
     pub size: Resources,
+    /// If it is not the home's own.
+    pub token_file: Option<PathBuf>,
+    /// Another replica's home, if the tasks are there.
+    pub work: Option<PathBuf>,
+    /// It is a replica that somebody runs, so no command should start it again.
+    #[serde(default)]
+    pub is_supervised: bool,
 }
+
+/// Says that the home belongs to a PostgreSQL. A server with any other state would stop its tasks as unknown,
+/// and write over their logs.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct DatabaseNote {
+    pub id: String,
+    /// Without its password.
+    pub url: String,
+}
+
+const DATABASE_NOTE: &str = "postgres.json";
+const SQLITE: &str = "neap.db";
 
 pub(crate) fn new_token() -> io::Result<String> {
     Ok(format!("neap_{}", hex::encode(random::<32>()?)))
@@ -50,6 +69,10 @@ impl Home {
         Ok(Self(path))
     }
 
+    pub(crate) fn at(path: PathBuf) -> Self {
+        Self(path)
+    }
+
     pub fn path(&self) -> &Path {
         &self.0
     }
@@ -65,7 +88,8 @@ impl Home {
 
     /// Where an attempt worked.
     pub fn task_directory(&self, run: RunId, serial: u32) -> PathBuf {
-        Places { home: self.0.clone() }.work(AttemptId { run, serial })
+        let home = self.address().and_then(|address| address.work).unwrap_or_else(|| self.0.clone());
+        Places { home }.work(AttemptId { run, serial })
     }
 
     pub fn socket(&self) -> io::Result<SocketPath> {
@@ -73,7 +97,17 @@ impl Home {
     }
 
     pub fn token(&self) -> io::Result<String> {
-        fs::read_to_string(self.0.join("token")).map(|token| token.trim().into())
+        let file =
+            self.address().and_then(|address| address.token_file).unwrap_or_else(|| self.own_token_file());
+        fs::read_to_string(file).map(|tokens| tokens.split_whitespace().next().unwrap_or_default().into())
+    }
+
+    pub(crate) fn own_token_file(&self) -> PathBuf {
+        self.0.join("token")
+    }
+
+    pub(crate) fn blobs(&self) -> PathBuf {
+        self.0.join("blobs")
     }
 
     pub fn address(&self) -> Option<Address> {
@@ -118,26 +152,61 @@ impl Home {
 
     pub(crate) fn database(&self) -> io::Result<PathBuf> {
         // SQLite gives its other files the mode of this one.
-        self.open("neap.db").map(|_| self.0.join("neap.db"))
+        self.open(SQLITE).map(|_| self.0.join(SQLITE))
     }
 
-    /// The owner's token, made at the first start.
-    pub(crate) fn create_token(&self) -> Result<String> {
-        self.read_or_create("token", new_token).context("cannot store the token")
+    pub(crate) fn has_sqlite(&self) -> bool {
+        self.0.join(SQLITE).exists()
     }
 
-    /// The keys of secrets, of which the first is made at the first start.
-    pub(crate) fn create_keys(&self) -> io::Result<String> {
-        self.read_or_create("secrets.key", || Ok(hex::encode(random::<32>()?) + "\n"))
+    pub(crate) fn database_note(&self) -> Result<Option<DatabaseNote>> {
+        let note = match fs::read(self.0.join(DATABASE_NOTE)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            read => read.and_then(|json| Ok(serde_json::from_slice(&json)?)),
+        };
+        note.with_context(|| format!("cannot read `{DATABASE_NOTE}` in {self}"))
     }
 
-    fn read_or_create(&self, name: &str, make: impl FnOnce() -> io::Result<String>) -> io::Result<String> {
-        match fs::read_to_string(self.0.join(name)) {
-            Ok(text) if !text.trim().is_empty() => Ok(text.trim().into()),
-            // What cannot be read just now must not be written over.
-            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
-            _ => make().and_then(|text| self.replace(name, text.as_bytes()).map(|()| text)),
+    pub(crate) fn note_database(&self, note: &DatabaseNote) -> Result<()> {
+        self.replace(DATABASE_NOTE, &serde_json::to_vec(note)?)
+            .with_context(|| format!("cannot write to {self}"))
+    }
+
+    /// Refuses a home that belongs to another database than this one, which is SQLite if `None`.
+    pub(crate) fn expect_database(&self, expected: Option<&DatabaseNote>) -> Result<()> {
+        match (self.database_note()?, expected) {
+            (Some(DatabaseNote { url, .. }), None) => bail!(
+                "the state of {self} is in PostgreSQL, at {url}; start its server with `--database`, or set `database`. \
+                 To go back to what it had in SQLite, delete its `{DATABASE_NOTE}`"
+            ),
+            (Some(DatabaseNote { id, url }), Some(expected)) if id != expected.id => bail!(
+                "{self} belongs to another database, which was at {url}; set NEAP_HOME to a new directory for this one"
+            ),
+            _ => Ok(()),
         }
+    }
+
+    /// The file of the owner's token, made at the first start.
+    pub(crate) fn create_token(&self) -> io::Result<PathBuf> {
+        self.create("token", new_token)
+    }
+
+    /// The file of the keys of secrets, of which the first is made at the first start.
+    pub(crate) fn create_keys(&self) -> io::Result<PathBuf> {
+        self.create("secrets.key", || Ok(hex::encode(random::<32>()?) + "\n"))
+    }
+
+    fn create(&self, name: &str, make: impl FnOnce() -> io::Result<String>) -> io::Result<PathBuf> {
+        // Replicas that start together must not each make their own.
+        let turn = File::open(&self.0)?;
+        turn.lock()?;
+        match fs::read_to_string(self.0.join(name)) {
+            Ok(text) if !text.trim().is_empty() => {}
+            // What cannot be read just now must not be written over.
+            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+            _ => self.replace(name, make()?.as_bytes())?,
+        }
+        Ok(self.0.join(name))
     }
 
     /// Where other accounts' tasks work unless the settings say otherwise. No two homes have the same.

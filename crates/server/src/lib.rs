@@ -1,46 +1,59 @@
-//! The server: one loop that owns the live state, and the routes around it.
+//! The server: one loop that owns the live state, and the routes around it. Of several replicas, one has these at a time.
 
 mod accounts;
 mod archive;
 mod attachments;
 mod audit;
+mod credentials;
+mod election;
 mod engine;
 mod failure;
+mod front;
 mod home;
 mod hub;
+mod leader;
+mod listeners;
+mod moving;
 mod readers;
+mod role;
 mod routes;
+mod shared;
 mod sites;
+mod tenure;
+mod term;
 mod tls;
 mod trace;
 mod vault;
 mod views;
 mod watch;
+mod workplace;
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
-use axum::serve::ListenerExt;
+use anyhow::{Context, Result, ensure};
 use neap_api::Info;
 use neap_blobs::{Blobs, Bucket};
 use neap_local::{Inspector, Places};
-use neap_logs::Rotation;
-use neap_spec::{Digest, Node, QueueRule, Settings};
-use neap_store::{Location, Store};
+use neap_spec::{Digest, QueueRule, Settings};
+use neap_store::{Coordinator, Location, PostgresUrl, Store};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
 pub use home::{Address, Home};
+pub use moving::{Moved, move_home};
+pub use workplace::local_node;
 
 use crate::accounts::Accounts;
 use crate::audit::RefusalCounts;
+use crate::election::{Election, Holder};
 use crate::engine::Engine;
 use crate::hub::Hub;
+use crate::listeners::Listeners;
 use crate::readers::Readers;
-use crate::tls::TlsListener;
+use crate::role::Role;
+use crate::shared::Shared;
+use crate::term::Term;
 use crate::vault::Vault;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -50,7 +63,19 @@ const DRAIN: Duration = Duration::from_secs(2);
 #[derive(Debug)]
 pub struct AlreadyRunning(pub Option<Address>);
 
-/// What every route can reach.
+/// What a server has for as long as it runs, whether it leads or not.
+struct Server {
+    settings: Settings,
+    location: Location,
+    shared: Shared,
+    bucket: Option<Bucket>,
+    info: Info,
+    holder: Holder,
+    role: tokio::sync::watch::Sender<Role>,
+    stopping: CancellationToken,
+}
+
+/// What every route can reach, for one term.
 struct App {
     info: Info,
     /// Its hash.
@@ -69,193 +94,130 @@ struct App {
     hub: Arc<Hub>,
     blobs: Blobs,
     places: Places,
+    /// The term is ending.
     stopping: CancellationToken,
 }
 
-/// This machine, as it is scheduled.
-pub fn local_node(settings: &Settings) -> Node {
-    let machine = neap_local::machine_size();
-    settings.node.node(
-        "local".parse().expect("it is a valid name"),
-        settings.cpu.unwrap_or(machine.cpu),
-        settings.memory.unwrap_or(machine.memory),
-    )
+/// `None` means SQLite, in the home.
+pub fn database_url(settings: &Settings) -> Result<Option<PostgresUrl>> {
+    Ok(settings.database.as_ref().map(|url| url.0.parse()).transpose()?)
+}
+
+fn bucket(settings: &Settings) -> Result<Option<Bucket>> {
+    _ = neap_tls::crypto().install_default();
+    settings.s3.as_ref().map(Bucket::new).transpose().context("cannot use `s3`")
 }
 
 /// Runs until it is told to stop. `on_ready` is called once requests can be sent.
 pub fn serve(home: &Home, settings: &Settings, on_ready: impl FnOnce(&Info)) -> Result<()> {
     let _lock = home.claim()?;
-    let (node, rotation) = (local_node(settings), rotation(settings)?);
-    ensure!(node.size.cpu.0 > 0 && node.size.memory.0 > 0, "`cpu` and `memory` must be more than zero");
-    // First of all, so that a home of a newer format is left as it is.
-    let location = Location::Sqlite(home.database()?);
-    let store = Store::open(&location).with_context(|| format!("cannot open the database in {home}"))?;
-
-    let owners_token = neap_blobs::digest_of(home.create_token()?);
-    let vault = home.create_keys().map_err(Into::into).and_then(|keys| Vault::new(&keys));
-    let vault = Arc::new(vault.with_context(|| format!("cannot use `secrets.key` in {home}"))?);
-    let tls = tls::acceptor(settings)?;
-    let before = home.address();
-    let api = listen(
-        settings.listen,
-        Ipv4Addr::LOCALHOST.into(),
-        before.as_ref().map(|before| before.listen),
-        settings,
-    )?;
-    let gateway =
-        listen(settings.http_listen, api.local_addr()?.ip(), before.map(|before| before.http), settings)?;
-    let (pid, size) = (Some(std::process::id()), node.size.clone());
-    let address = Address { pid, listen: api.local_addr()?, http: gateway.local_addr()?, size };
-    let places = Places { home: home.path().into() };
-    _ = neap_api::crypto().install_default();
-    let bucket = settings.s3.as_ref().map(Bucket::new).transpose().context("cannot use `s3`")?;
-    let fast_start = settings.fast_start.unwrap_or(true);
-    let blobs = Blobs::open(&home.path().join("blobs"), bucket).context("cannot open the uploads")?;
-    let hub = Arc::new(Hub::default());
-    let runner = neap_local::Config {
-        places: places.clone(),
-        tenant_places: Places { home: tenant_directory(settings, home)? },
-        secrets: secrets(hub.clone(), vault.clone()),
-        blobs: blobs.clone(),
-        node,
-        devices: settings.node.devices.clone(),
-        rotation,
-        has_own_environment: !settings.is_automatic,
-        s3: settings.s3.clone(),
-        fast_start,
-        standbys: settings.standbys.unwrap_or(2) as usize,
+    let (location, shared, database) = open_database(home, settings)?;
+    let listeners = Listeners::bind(settings, home)?;
+    let address = Address {
+        pid: Some(std::process::id()),
+        listen: listeners.api.local_addr()?,
+        http: listeners.gateway.local_addr()?,
+        size: local_node(settings).size,
+        token_file: Some(shared.credentials.token.file.clone()).filter(|file| *file != home.own_token_file()),
+        work: Some(shared.workplace.home().path().to_owned()).filter(|work| work != home.path()),
+        is_supervised: settings.database.is_some() && !settings.is_automatic,
     };
-    let (engine, runner, engine_thread) = Engine::start(store, runner, hub.clone())?;
-    let info = Info {
-        url: format!("{}://{}", if tls.is_some() { "https" } else { "http" }, address.listen),
-        http: address.http.to_string(),
-        pid: std::process::id(),
-        version: VERSION.into(),
-        home: home.to_string(),
-        format: neap_store::FORMAT,
-    };
-    let readers = Readers::new(location);
-    let app = Arc::new(App {
-        info,
-        owners_token,
-        queue_rules: settings.queue_rules.clone().into(),
-        accounts: Accounts::default(),
-        vault,
-        refusals: RefusalCounts::default(),
-        large_bodies: Default::default(),
-        engine,
-        readers,
-        runner,
-        attachments: Default::default(),
-        domain: settings.domain.clone().unwrap_or("localhost".into()),
-        hub,
-        blobs,
-        places,
+    let holder = listeners.holder(settings, home)?;
+    let server = Arc::new(Server {
+        settings: settings.clone(),
+        location,
+        shared,
+        bucket: bucket(settings)?,
+        info: Info {
+            url: listeners::url(address.listen, holder.certificate.is_some()),
+            http: address.http.to_string(),
+            pid: std::process::id(),
+            version: VERSION.into(),
+            home: home.to_string(),
+            format: neap_store::FORMAT,
+            replica: None,
+        },
+        holder,
+        role: tokio::sync::watch::Sender::new(Role::Waiting),
         stopping: CancellationToken::new(),
     });
 
     let workers = std::thread::available_parallelism().map_or(2, usize::from).clamp(2, 8);
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?;
-    let served = runtime.block_on(answer(&app, [api, gateway], tls, home, || {
-        home.publish(&address);
-        on_ready(&app.info);
-    }));
+    let election = match database {
+        Database::Own(store) => {
+            let _within = runtime.enter();
+            server.role.send_replace(Role::Leading(Term::begin(&server, store, Arc::default())?.into()));
+            None
+        }
+        Database::Shared(coordinator) => {
+            Some(Election::join(*coordinator, &server.holder, server.stopping.clone())?)
+        }
+    };
+    // First, since a command that finds the socket looks here for the token.
+    home.publish(&address);
+    let served = runtime.block_on(answer(&server, listeners, election.as_ref(), home, on_ready));
+    if let Role::Leading(term) = server.role.send_replace(Role::Waiting) {
+        runtime.block_on(term.end());
+    }
+    election.into_iter().for_each(Election::resign);
     runtime.shutdown_timeout(DRAIN);
-    app.engine.stop();
-    _ = engine_thread.join();
     home.publish(&Address { pid: None, ..address });
     served
 }
 
+enum Database {
+    Own(Store),
+    Shared(Box<Coordinator>),
+}
+
+/// It comes first of all, so that a home of a newer format is left as it is.
+fn open_database(home: &Home, settings: &Settings) -> Result<(Location, Shared, Database)> {
+    let Some(url) = database_url(settings)? else {
+        ensure!(!settings.replaces_shared, "`--replace-shared` is for a replica, and so needs `--database`");
+        home.expect_database(None)?;
+        let location = Location::Sqlite(home.database()?);
+        let store = Store::open(&location).with_context(|| format!("cannot open the database in {home}"))?;
+        return Ok((location, Shared::alone(settings, home)?, Database::Own(store)));
+    };
+    shared::refuse_unmoved_state(home)?;
+    let location = Location::Postgres(url.clone());
+    let coordinator = Store::open(&location).and_then(|_| Coordinator::connect(&url));
+    let mut coordinator = coordinator.with_context(|| format!("cannot open the database {url}"))?;
+    Ok((
+        location,
+        Shared::join(&mut coordinator, &url, settings, home)?,
+        Database::Shared(coordinator.into()),
+    ))
+}
+
 async fn answer(
-    app: &Arc<App>,
-    [api, gateway]: [TcpListener; 2],
-    tls: Option<TlsAcceptor>,
+    server: &Arc<Server>,
+    listeners: Listeners,
+    election: Option<&Election>,
     home: &Home,
-    on_ready: impl FnOnce(),
+    on_ready: impl FnOnce(&Info),
 ) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let socket = home.socket()?;
-    _ = std::fs::remove_file(&socket);
-    let unix = tokio::net::UnixListener::bind(&socket).context("cannot listen in the home")?;
-    on_ready();
-
-    let (router, sites) =
-        (routes::router(app.clone()), sites::Sites { app: app.clone(), known: Default::default() });
-    let stopping = || app.stopping.clone().cancelled_owned();
-    let serve = |tcp: TcpListener, router: axum::Router| {
-        tcp.set_nonblocking(true)?;
-        let tcp = tokio::net::TcpListener::from_std(tcp)?.tap_io(|stream| _ = stream.set_nodelay(true));
-        anyhow::Ok(match tls.clone() {
-            Some(tls) => tokio::spawn(
-                axum::serve(TlsListener::new(tcp, tls), router)
-                    .with_graceful_shutdown(stopping())
-                    .into_future(),
-            ),
-            None => tokio::spawn(axum::serve(tcp, router).with_graceful_shutdown(stopping()).into_future()),
-        })
-    };
-    let over_tcp = serve(api, router.clone())?;
-    serve(gateway, neap_gateway::router(sites, &app.domain, tls.is_some()))?;
-    tokio::spawn(archive::keep_archiving(app.clone()));
-    tokio::spawn(attachments::expect_clients(app.clone()));
-    let over_unix = axum::serve(unix, router).with_graceful_shutdown(stopping()).into_future();
-    let deadline = async {
-        tokio::select! {
-            _ = terminate.recv() => app.stopping.cancel(),
-            _ = interrupt.recv() => app.stopping.cancel(),
-            () = app.stopping.cancelled() => {}
+    let drained = listeners.open(server, home)?;
+    on_ready(&server.info);
+    let roles = async {
+        match (election, &server.location) {
+            (Some(election), Location::Postgres(url)) => {
+                role::play(server, url, election.standing.clone()).await
+            }
+            _ => std::future::pending().await,
         }
-        tokio::time::sleep(DRAIN).await;
     };
-    let servers = futures_util::future::join(over_tcp, tokio::spawn(over_unix));
-    tokio::select! {
-        _ = servers => {}
-        () = deadline => {}
-    }
-    Ok(())
-}
-
-/// Where it is told to, or else on the port that this home had last, if that is still free.
-fn listen(
-    told: Option<SocketAddr>,
-    usual: IpAddr,
-    last: Option<SocketAddr>,
-    settings: &Settings,
-) -> Result<TcpListener> {
-    if let Some(address) = told {
-        if !address.ip().is_loopback() && settings.tls_cert.is_none() && !settings.allow_plaintext {
-            bail!(
-                "on {address}, tokens would cross the network in the clear; pass --tls-cert and --tls-key, or --allow-plaintext if a proxy adds TLS"
-            );
-        }
-        return TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"));
-    }
-    let ports = [last.map_or(0, |last| last.port()), 0];
-    Ok(TcpListener::bind(&ports.map(|port| SocketAddr::from((usual, port)))[..])?)
-}
-
-fn tenant_directory(settings: &Settings, home: &Home) -> Result<std::path::PathBuf> {
-    let directory = settings.tenant_directory.clone();
-    ensure!(
-        !directory.as_ref().is_some_and(|directory| directory.starts_with(home.path())),
-        "`tenant_directory` must be outside the home, which other accounts cannot enter"
-    );
-    Ok(directory.unwrap_or_else(|| home.usual_tenant_directory()))
-}
-
-fn secrets(hub: Arc<Hub>, vault: Arc<Vault>) -> neap_local::Secrets {
-    Box::new(move |path| {
-        vault
-            .open(hub.policy().secrets.get(path).with_context(|| format!("the secret `{path}` was deleted"))?)
-    })
-}
-
-fn rotation(settings: &Settings) -> Result<Rotation> {
-    let usual = Rotation::default();
-    let file_bytes = settings.log_file_size.map_or(usual.file_bytes, |size| size.0);
-    ensure!((1 << 10..=1 << 30).contains(&file_bytes), "`log_file_size` must be from 1Ki to 1Gi");
-    Ok(Rotation { file_bytes, files: settings.log_files.unwrap_or(usual.files) })
+    let outcome = tokio::select! {
+        refusal = roles => refusal,
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+        () = server.stopping.cancelled() => Ok(()),
+    };
+    server.stopping.cancel();
+    _ = tokio::time::timeout(DRAIN, drained).await;
+    outcome
 }
 
 impl std::fmt::Display for AlreadyRunning {

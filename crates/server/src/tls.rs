@@ -17,24 +17,35 @@ use tokio_rustls::server::TlsStream;
 
 const HANDSHAKE: Duration = Duration::from_secs(10);
 
-/// `None` if the settings ask for no TLS.
-pub(crate) fn acceptor(settings: &Settings) -> Result<Option<TlsAcceptor>> {
-    let (certificate, key) = match (&settings.tls_cert, &settings.tls_key) {
-        (None, None) => return Ok(None),
-        (Some(certificate), Some(key)) => (certificate, key),
-        _ => bail!("TLS needs both `tls_cert` and `tls_key`"),
-    };
-    let chain = CertificateDer::pem_file_iter(certificate)
-        .and_then(Iterator::collect)
-        .with_context(|| format!("cannot read the certificate {}", certificate.display()))?;
-    let private = PrivateKeyDer::from_pem_file(key)
-        .with_context(|| format!("cannot read a key in {}", key.display()))?;
-    let config = ServerConfig::builder_with_provider(neap_api::crypto().into())
-        .with_safe_default_protocol_versions()?
-        .with_no_client_auth()
-        .with_single_cert(chain, private)
-        .with_context(|| format!("cannot use {} with {}", certificate.display(), key.display()))?;
-    Ok(Some(Arc::new(config).into()))
+pub(crate) struct Tls {
+    pub acceptor: TlsAcceptor,
+    /// Its own, without the chain.
+    pub certificate: CertificateDer<'static>,
+}
+
+impl Tls {
+    /// `None` if the settings ask for no TLS.
+    pub fn load(settings: &Settings) -> Result<Option<Self>> {
+        let (certificate, key) = match (&settings.tls_cert, &settings.tls_key) {
+            (None, None) => return Ok(None),
+            (Some(certificate), Some(key)) => (certificate, key),
+            _ => bail!("TLS needs both `tls_cert` and `tls_key`"),
+        };
+        let chain: Vec<_> = CertificateDer::pem_file_iter(certificate)
+            .and_then(Iterator::collect)
+            .with_context(|| format!("cannot read the certificate {}", certificate.display()))?;
+        let private = PrivateKeyDer::from_pem_file(key)
+            .with_context(|| format!("cannot read a key in {}", key.display()))?;
+        let config = ServerConfig::builder_with_provider(neap_tls::crypto().into())
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_single_cert(chain.clone(), private)
+            .with_context(|| format!("cannot use {} with {}", certificate.display(), key.display()))?;
+        Ok(chain
+            .into_iter()
+            .next()
+            .map(|certificate| Self { acceptor: Arc::new(config).into(), certificate }))
+    }
 }
 
 /// Handshakes run side by side, so that a silent client holds up nobody.

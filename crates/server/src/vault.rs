@@ -1,4 +1,4 @@
-//! Encrypts secrets for the store, with keys that stay in the home.
+//! Encrypts secrets for the store, with keys that stay out of it.
 
 use anyhow::{Context, Result, anyhow};
 use chacha20poly1305::aead::{Aead, KeyInit, Payload};

@@ -44,7 +44,7 @@ pub use problem::{Invalid, Problem, suggest};
 pub use queue::{Expiry, Order, Preemption, Queue, TaskSize};
 pub use resources::{Count, Limit, Resources, Share};
 pub use runtime::{Celeborn, JuiceFs, Runtime};
-pub use settings::{S3, Settings};
+pub use settings::{DatabaseUrl, S3, Settings};
 pub use spark::{Executors, LogLevel, Spark, SparkProcess, SparkVersion};
 pub use state::{Cause, Progress, State, Stream};
 pub use task::{Caller, Command, Overrides, Task};

@@ -1,6 +1,6 @@
 //! The server's settings file.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 use crate::read::{self, Field, Read};
@@ -9,6 +9,15 @@ use crate::{Cpu, Invalid, ManifestFile, Memory, NodeTraits, QueueRule};
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Settings {
     pub listen: Option<SocketAddr>,
+    /// PostgreSQL's URL. Without one, the state is in the home.
+    pub database: Option<DatabaseUrl>,
+    /// Where other replicas reach this one, if not where it listens.
+    pub advertise: Option<IpAddr>,
+    /// In place of the home's `token` and `secrets.key`.
+    pub token_file: Option<PathBuf>,
+    pub secrets_key_file: Option<PathBuf>,
+    /// Not in the file: what the database says that replicas share gives way to what this one has.
+    pub replaces_shared: bool,
     /// Lets `listen` be beyond loopback, although tokens then cross the network in the clear.
     pub allow_plaintext: bool,
     /// PEM files: the certificate with its chain, and its key.
@@ -37,6 +46,16 @@ pub struct Settings {
     pub standbys: Option<u32>,
     /// Not in the file: a command started the server because it needed one.
     pub is_automatic: bool,
+}
+
+/// It may hold a password, so it is never shown.
+#[derive(Clone, PartialEq)]
+pub struct DatabaseUrl(pub String);
+
+impl std::fmt::Debug for DatabaseUrl {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("DatabaseUrl")
+    }
 }
 
 /// A bucket for uploads and archives, and the store that `s3a://` means in Spark.
@@ -88,6 +107,11 @@ impl Settings {
     pub fn or(self, others: Self) -> Self {
         Self {
             listen: self.listen.or(others.listen),
+            database: self.database.or(others.database),
+            advertise: self.advertise.or(others.advertise),
+            token_file: self.token_file.or(others.token_file),
+            secrets_key_file: self.secrets_key_file.or(others.secrets_key_file),
+            replaces_shared: self.replaces_shared,
             allow_plaintext: self.allow_plaintext || others.allow_plaintext,
             tls_cert: self.tls_cert.or(others.tls_cert),
             tls_key: self.tls_key.or(others.tls_key),
@@ -113,6 +137,11 @@ impl Read for Settings {
         let mut fields = field.fields()?;
         let settings = Self {
             listen: fields.optional("listen"),
+            database: fields.optional("database").map(DatabaseUrl),
+            advertise: fields.optional("advertise"),
+            token_file: fields.optional("token_file"),
+            secrets_key_file: fields.optional("secrets_key_file"),
+            replaces_shared: false,
             allow_plaintext: fields.or_default("allow_plaintext"),
             tls_cert: fields.optional("tls_cert"),
             tls_key: fields.optional("tls_key"),
@@ -130,7 +159,7 @@ impl Read for Settings {
             is_automatic: false,
             log_files: fields.number("log_files", 2..=1_000_000),
         };
-        fields.finish(&["database", "kubernetes"]);
+        fields.finish(&["kubernetes"]);
         Some(settings)
     }
 }
@@ -140,6 +169,13 @@ impl Read for PathBuf {
     fn read(field: &Field) -> Option<Self> {
         let path = Some(Self::from(String::read(field)?)).filter(|path| path.is_absolute());
         path.or_else(|| field.refuse(Invalid::new("expected an absolute path").hint("start it with `/`")))
+    }
+}
+
+impl Read for IpAddr {
+    fn read(field: &Field) -> Option<Self> {
+        let refusal = |_| Invalid::new("expected an IP address, with no port").hint("write it as `10.0.0.7`");
+        field.accept(field.text()?.parse().map_err(refusal))
     }
 }
 

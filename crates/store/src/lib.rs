@@ -3,8 +3,8 @@
 //! Calls block. A commit that returns `Ok` is on disk, and one that returns an error may or may not be.
 
 mod conditions;
+mod copy;
 mod migrate;
-#[cfg(feature = "postgres")]
 mod postgres;
 mod read;
 mod sql;
@@ -14,9 +14,12 @@ mod write;
 
 use std::path::PathBuf;
 
+pub use copy::{Copied, copy};
 pub use migrate::FORMAT;
 pub use read::RunFilter;
 pub use tenancy::{AuditFilter, REFUSALS_KEPT};
+
+pub use self::postgres::{Coordinator, Epoch, Lease, PostgresUrl};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -28,9 +31,22 @@ pub enum Error {
     Record(#[from] serde_json::Error),
     #[error("{0}")]
     Sqlite(#[from] rusqlite::Error),
-    #[cfg(feature = "postgres")]
     #[error("{0}")]
-    Postgres(#[from] ::postgres::Error),
+    Postgres(String),
+    /// The connection has failed. The next call makes another.
+    #[error("{0}")]
+    Disconnected(String),
+    #[error("another replica has taken the lead")]
+    Deposed,
+    #[error("{0}")]
+    Unfit(String),
+}
+
+impl Error {
+    /// Whether the same may well work in a moment, here or on another replica.
+    pub fn is_passing(&self) -> bool {
+        matches!(self, Self::Disconnected(_) | Self::Deposed)
+    }
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -38,8 +54,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 #[derive(Clone, Debug)]
 pub enum Location {
     Sqlite(PathBuf),
-    #[cfg(feature = "postgres")]
-    Postgres(String),
+    Postgres(PostgresUrl),
 }
 
 /// One connection. Only one should write; others may read beside it.
@@ -55,12 +70,20 @@ impl Store {
         Ok(store)
     }
 
+    /// The leader's connection, which must `load` before it commits. Its commits fail once the epoch is over.
+    ///
+    /// No other can write to a database that has had a leader.
+    pub fn lead(url: &PostgresUrl, epoch: Epoch) -> Result<Self> {
+        let mut store = Self { connection: Box::new(postgres::Postgres::connect(url, Some(epoch))?) };
+        store.migrate()?;
+        Ok(store)
+    }
+
     /// A further connection to a database that `open` has accepted.
     pub fn connect(location: &Location) -> Result<Self> {
         let connection: Box<dyn sql::Connection> = match location {
             Location::Sqlite(path) => Box::new(sqlite::connect(path)?),
-            #[cfg(feature = "postgres")]
-            Location::Postgres(url) => Box::new(postgres::Postgres::connect(url)?),
+            Location::Postgres(url) => Box::new(postgres::Postgres::connect(url, None)?),
         };
         Ok(Self { connection })
     }

@@ -1,5 +1,6 @@
 //! Loading the live state, and paging through history.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use neap_model::{Attempt, Plan, Run, RunHistory, Snapshot};
@@ -8,7 +9,7 @@ use serde::Deserialize;
 use serde::de::value::StrDeserializer;
 
 use crate::conditions::Conditions;
-use crate::sql::Value::{Number, Text};
+use crate::sql::Value::{self, Number, Text};
 use crate::write::id;
 use crate::{Result, Store};
 
@@ -27,10 +28,10 @@ pub struct RunFilter {
 }
 
 impl Store {
+    /// For a leader, a commit that is not in this, be it its own doubtful one or another's, will never be stored.
     pub fn load(&mut self) -> Result<Snapshot> {
+        self.connection.shut_out_earlier_writes()?;
         self.reading(|store| {
-            let live = store
-                .records("SELECT record FROM runs WHERE state IN ('waiting', 'running') ORDER BY id", &[])?;
             let newest = store.number("SELECT id FROM runs ORDER BY id DESC LIMIT 1")?;
             let deleted = store.number("SELECT value FROM meta WHERE name = 'last_deleted_run'")?;
             Ok(Snapshot {
@@ -43,10 +44,8 @@ impl Store {
                 durations: store.rows("SELECT hash, milliseconds FROM durations", &[], |row| {
                     Ok((row.number(0)? as u64, Period(row.number(1)? as u64)))
                 })?,
-                runs: live
-                    .into_iter()
-                    .filter_map(|run| store.history_of(run).transpose())
-                    .collect::<Result<_>>()?,
+                runs: store
+                    .histories("IN (SELECT id FROM runs WHERE state IN ('waiting', 'running'))", &[])?,
                 bookings: store.records("SELECT record FROM bookings ORDER BY path", &[])?,
                 last_run: newest.max(deleted).unwrap_or(0) as u64,
                 tenancy: store.load_tenancy()?,
@@ -80,17 +79,36 @@ impl Store {
 
     /// A run as it stood at one instant.
     pub fn history(&mut self, run: RunId) -> Result<Option<RunHistory>> {
-        self.reading(|store| store.run(run)?.map_or(Ok(None), |run| store.history_of(run)))
+        self.reading(|store| Ok(store.histories("= $1", &[id(run)])?.pop()))
     }
 
-    fn history_of(&mut self, run: Run) -> Result<Option<RunHistory>> {
-        let Some(plan) = self.plan(run.id)? else { return Ok(None) };
-        let mut steps = vec![State::Waiting; plan.workflow.steps.len()];
-        let stored = self.rows("SELECT step, state FROM steps WHERE run = $1", &[id(run.id)], |row| {
-            Ok((row.number(0)?, State::deserialize(StrDeserializer::<serde_json::Error>::new(row.text(1)?))?))
+    /// Of the runs whose ids meet a condition. It takes three queries however many they are, since a failover waits for it.
+    fn histories(&mut self, condition: &str, values: &[Value]) -> Result<Vec<RunHistory>> {
+        let query =
+            format!("SELECT runs.record, plans.record FROM runs JOIN plans ON run = id WHERE id {condition}");
+        let histories = self.rows(&query, values, |row| {
+            let (run, plan): (Run, Arc<Plan>) =
+                (serde_json::from_str(row.text(0)?)?, serde_json::from_str(row.text(1)?)?);
+            let steps = vec![State::Waiting; plan.workflow.steps.len()];
+            Ok((run.id.0 as i64, RunHistory { run, plan, steps, attempts: Vec::new() }))
         })?;
-        stored.into_iter().for_each(|(position, state)| steps[position as usize] = state);
-        Ok(Some(RunHistory { attempts: self.attempts(run.id, 0, u32::MAX as usize)?, run, plan, steps }))
+        let mut histories = BTreeMap::from_iter(histories);
+        let query = format!("SELECT run, step, state FROM steps WHERE run {condition}");
+        self.connection.query(&query, values, &mut |row| {
+            if let Some(history) = histories.get_mut(&row.number(0)?) {
+                history.steps[row.number(1)? as usize] =
+                    State::deserialize(StrDeserializer::<serde_json::Error>::new(row.text(2)?))?;
+            }
+            Ok(())
+        })?;
+        let query = format!("SELECT run, record FROM attempts WHERE run {condition} ORDER BY run, serial");
+        self.connection.query(&query, values, &mut |row| {
+            if let Some(history) = histories.get_mut(&row.number(0)?) {
+                history.attempts.push(serde_json::from_str(row.text(1)?)?);
+            }
+            Ok(())
+        })?;
+        Ok(histories.into_values().collect())
     }
 
     pub fn plan(&mut self, run: RunId) -> Result<Option<Arc<Plan>>> {

@@ -5,7 +5,7 @@ use serde::de::DeserializeOwned;
 use crate::{Result, Store};
 
 /// For a `$1` in a query. Columns are BIGINT or TEXT, which both databases treat alike.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Hash)]
 pub(crate) enum Value<'a> {
     Number(i64),
     Text(&'a str),
@@ -15,14 +15,22 @@ pub(crate) enum Value<'a> {
 pub(crate) trait Row {
     fn number(&self, column: usize) -> Result<i64>;
     fn text(&self, column: usize) -> Result<&str>;
+    fn value(&self, column: usize) -> Result<Value<'_>>;
 }
 
 pub(crate) struct Dialect {
     /// The one at position `n` leads from format `n` to `n + 1`.
     pub migrations: [&'static str; crate::FORMAT as usize],
-    pub find_meta_table: &'static str,
-    pub begin_reading: &'static str,
-    pub begin_writing: &'static str,
+    pub list_tables: &'static str,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Access {
+    /// Sees one instant.
+    Read,
+    Write,
+    /// One at a time, even in an empty database.
+    Migrate,
 }
 
 pub(crate) trait Connection: Send {
@@ -36,11 +44,18 @@ pub(crate) trait Connection: Send {
         values: &[Value],
         each: &mut dyn FnMut(&dyn Row) -> Result<()>,
     ) -> Result<()>;
+    /// Within a transaction. It may be put off, and its error with it, until the next query or the commit.
+    fn execute(&mut self, statement: &str, values: &[Value]) -> Result<()>;
+    fn begin(&mut self, access: Access) -> Result<()>;
+    fn commit(&mut self) -> Result<()>;
+    fn roll_back(&mut self);
+    /// Makes sure that no write that was sent before now, by anybody, is stored later.
+    fn shut_out_earlier_writes(&mut self) -> Result<()>;
 }
 
 impl Store {
     pub(crate) fn execute(&mut self, statement: &str, values: &[Value]) -> Result<()> {
-        self.connection.query(statement, values, &mut |_| Ok(()))
+        self.connection.execute(statement, values)
     }
 
     pub(crate) fn rows<T>(
@@ -64,19 +79,22 @@ impl Store {
     }
 
     pub(crate) fn reading<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        self.transaction(self.connection.dialect().begin_reading, work)
+        self.transaction(Access::Read, work)
     }
 
     pub(crate) fn writing<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        self.transaction(self.connection.dialect().begin_writing, work)
+        self.transaction(Access::Write, work)
     }
 
-    fn transaction<T>(&mut self, begin: &str, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        self.execute(begin, &[])?;
-        let result = work(self).and_then(|value| self.execute("COMMIT", &[]).map(|()| value));
+    pub(crate) fn transaction<T>(
+        &mut self,
+        access: Access,
+        work: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        self.connection.begin(access)?;
+        let result = work(self).and_then(|value| self.connection.commit().map(|()| value));
         if result.is_err() {
-            // The database may have rolled back already, and then refuses this.
-            _ = self.execute("ROLLBACK", &[]);
+            self.connection.roll_back();
         }
         result
     }

@@ -6,13 +6,11 @@ use rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE as NO_CHECKPOIN
 use rusqlite::types::{ToSqlOutput, ValueRef};
 
 use crate::Result;
-use crate::sql::{Connection, Dialect, Row, Value};
+use crate::sql::{Access, Connection, Dialect, Row, Value};
 
 const DIALECT: Dialect = Dialect {
     migrations: [include_str!("../migrations/sqlite/1.sql")],
-    find_meta_table: "SELECT 1 FROM sqlite_schema WHERE name = 'meta'",
-    begin_reading: "BEGIN",
-    begin_writing: "BEGIN IMMEDIATE",
+    list_tables: "SELECT name FROM sqlite_schema WHERE type = 'table' AND name NOT LIKE 'sqlite%' ORDER BY name",
 };
 
 pub(crate) fn connect(path: &Path) -> Result<rusqlite::Connection> {
@@ -61,6 +59,32 @@ impl Connection for rusqlite::Connection {
         }
         Ok(())
     }
+
+    fn execute(&mut self, statement: &str, values: &[Value]) -> Result<()> {
+        self.query(statement, values, &mut |_| Ok(()))
+    }
+
+    fn begin(&mut self, access: Access) -> Result<()> {
+        let statement = match access {
+            Access::Read => "BEGIN",
+            Access::Write | Access::Migrate => "BEGIN IMMEDIATE",
+        };
+        Connection::execute(self, statement, &[])
+    }
+
+    fn commit(&mut self) -> Result<()> {
+        Connection::execute(self, "COMMIT", &[])
+    }
+
+    fn roll_back(&mut self) {
+        // The database may have rolled back already, and then refuses this.
+        _ = Connection::execute(self, "ROLLBACK", &[]);
+    }
+
+    /// A write is over when its call returns.
+    fn shut_out_earlier_writes(&mut self) -> Result<()> {
+        Ok(())
+    }
 }
 
 impl Row for rusqlite::Row<'_> {
@@ -70,5 +94,13 @@ impl Row for rusqlite::Row<'_> {
 
     fn text(&self, column: usize) -> Result<&str> {
         Ok(self.get_ref(column)?.as_str().map_err(rusqlite::Error::from)?)
+    }
+
+    fn value(&self, column: usize) -> Result<Value<'_>> {
+        Ok(match self.get_ref(column)? {
+            ValueRef::Null => Value::Null,
+            ValueRef::Integer(number) => Value::Number(number),
+            _ => Value::Text(self.text(column)?),
+        })
     }
 }

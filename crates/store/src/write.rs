@@ -42,13 +42,9 @@ impl Store {
     }
 
     pub(crate) fn set(&mut self, table: &str, path: &str, record: Option<&impl Serialize>) -> Result<()> {
-        match record {
-            Some(record) => self.execute(
-                &format!("INSERT INTO {table} VALUES ($1, $2) ON CONFLICT (path) DO UPDATE SET record = $2"),
-                &[Text(path), Text(&json(record)?)],
-            ),
-            None => self.execute(&format!("DELETE FROM {table} WHERE path = $1"), &[Text(path)]),
-        }
+        self.execute(&format!("DELETE FROM {table} WHERE path = $1"), &[Text(path)])?;
+        let Some(record) = record else { return Ok(()) };
+        self.execute(&format!("INSERT INTO {table} VALUES ($1, $2)"), &[Text(path), Text(&json(record)?)])
     }
 
     fn set_duration(&mut self, hash: u64, duration: Option<Period>) -> Result<()> {

@@ -190,14 +190,15 @@ pub async fn submit<T: DeserializeOwned>(
     path: &str,
     submission: &Submission,
 ) -> Result<T, Error> {
+    let send = || neap_api::outlasting_failover(async || connection.client.post(path, submission).await);
     for pause in [50, 250, 1000] {
-        match connection.client.post(path, submission).await {
+        match send().await {
             Err(Error::Unreachable(_)) => tokio::time::sleep(std::time::Duration::from_millis(pause)).await,
             answered => return answered,
         }
         _ = connection.revive();
     }
-    connection.client.post(path, submission).await
+    send().await
 }
 
 async fn attend(

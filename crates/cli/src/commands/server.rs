@@ -1,18 +1,28 @@
-//! `neap server`, `server stop` and `info`.
+//! `neap server`, `server stop`, `server move` and `info`.
 
 use std::fs::File;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
-use neap_api::{Info, StopRequest};
+use neap_api::{Info, Leader, Replica, StopRequest};
 use neap_server::{AlreadyRunning, Home};
-use neap_spec::Settings;
+use neap_spec::{DatabaseUrl, Settings};
 use serde_json::json;
 
 use crate::arguments::{Format, Server};
 use crate::connection::{Connection, READY, is_listening, remote_url};
-use crate::exit::Status;
+use crate::exit::{Status, bad_input};
 use crate::{manifests, terminal};
+
+/// Those of the file, with the database that a flag or the environment names.
+fn read_settings(home: &Home, file: Option<PathBuf>, database: Option<String>) -> Result<Settings> {
+    let file = file.or_else(|| Some(home.settings()).filter(|file| file.exists()));
+    let mut settings = file.map(|file| manifests::settings(&file)).transpose()?.unwrap_or_default();
+    settings.database = database.filter(|url| !url.is_empty()).map(DatabaseUrl).or(settings.database);
+    neap_server::database_url(&settings).map_err(bad_input)?;
+    Ok(settings)
+}
 
 pub fn serve(server: Server) -> Result<Status> {
     tracing_subscriber::fmt()
@@ -28,10 +38,10 @@ pub fn serve(server: Server) -> Result<Status> {
     let serve = || {
         let home = Home::locate()?;
         let Server { listen, allow_plaintext, tls_cert, tls_key, cpu, memory, .. } = server;
-        let file = server.config.clone().or_else(|| Some(home.settings()).filter(|file| file.exists()));
-        let from_file = file.map(|file| manifests::settings(&file)).transpose()?.unwrap_or_default();
-        let settings = Settings {
+        let mut settings = Settings {
             listen,
+            advertise: server.advertise,
+            replaces_shared: server.replace_shared,
             allow_plaintext,
             tls_cert,
             tls_key,
@@ -40,8 +50,7 @@ pub fn serve(server: Server) -> Result<Status> {
             is_automatic: server.background,
             ..Settings::default()
         }
-        .or(from_file);
-        let mut settings = settings;
+        .or(read_settings(&home, server.config, server.database)?);
         settings.node.devices.extend(
             "gpu".parse().ok().zip(server.gpu.map(|count| (0..count).map(|id| id.to_string()).collect())),
         );
@@ -85,9 +94,40 @@ pub async fn stop(all: bool, format: Format) -> Result<Status> {
     })
 }
 
+pub fn move_home(database: Option<String>, config: Option<PathBuf>, format: Format) -> Result<Status> {
+    let home = Home::locate()?;
+    let settings = read_settings(&home, config, database)?;
+    let url = neap_server::database_url(&settings)?
+        .ok_or_else(|| bad_input("say where to, with `--database URL`"))?;
+    let moved = neap_server::move_home(&home, &settings, &url)?;
+    terminal::report(format, &moved, |moved| {
+        let uploads =
+            moved.uploads.map(|count| format!(", and {} to S3", terminal::counted(count, "upload")));
+        format!(
+            "copied and checked {} into {url}{}; `neap.db` is as it was\n\
+             next, put the URL in {} as `database`, or in NEAP_DATABASE, and run `neap server`; it adopts any running tasks\n",
+            terminal::counted(moved.rows.values().sum::<u64>() as usize, "row"),
+            uploads.unwrap_or_default(),
+            home.settings().display(),
+        )
+    })
+}
+
 pub async fn info(format: Format) -> Result<Status> {
     let info: Info = Connection::open()?.client.get("info").await?;
-    terminal::report(format, &info, |Info { url, http, pid, version, home, .. }| {
-        format!("url:      {url}\nhttp:     {http}\npid:      {pid}\nversion:  {version}\nhome:     {home}\n")
+    terminal::report(format, &info, |Info { url, http, pid, version, home, replica, .. }| {
+        let replica = replica.as_ref().map(replica_text).unwrap_or_default();
+        format!(
+            "url:      {url}\nhttp:     {http}\npid:      {pid}\nversion:  {version}\nhome:     {home}\n{replica}"
+        )
     })
+}
+
+fn replica_text(Replica { database, is_leader, leader }: &Replica) -> String {
+    let leader = match leader {
+        Some(Leader { host, .. }) if *is_leader => format!("this replica, on {host}"),
+        Some(Leader { url, host, home, .. }) => format!("{url}, on {host} in {home}"),
+        None => "none at the moment".into(),
+    };
+    format!("database: {database}\nleader:   {leader}\n")
 }

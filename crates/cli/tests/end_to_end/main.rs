@@ -8,6 +8,9 @@ mod durability;
 mod examples;
 mod harness;
 mod logs;
+#[path = "../../../store/tests/both/postgres_server.rs"]
+mod postgres_server;
+mod replicas;
 mod secrets;
 mod sharing;
 mod spark;

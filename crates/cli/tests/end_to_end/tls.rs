@@ -7,7 +7,7 @@ use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, 
 use crate::api::Api;
 use crate::harness::{Neap, Outcome};
 
-fn write_certificates(neap: &Neap) {
+pub fn write_certificates(neap: &Neap) {
     let mut authority = CertificateParams::default();
     authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     authority.distinguished_name.push(DnType::CommonName, "an authority");

@@ -37,6 +37,9 @@ pub struct Memory {
     pub ended: BTreeMap<AttemptId, Status>,
     /// The limit that tasks get; the keeper raises its own.
     pub open_files: Option<u64>,
+    /// Of the latest server.
+    #[serde(default)]
+    pub epoch: u64,
 }
 
 /// A descriptor that is saved by its number, to be taken up after `exec`.
@@ -96,8 +99,8 @@ impl Memory {
             None => Session(getrandom::u64().map_err(|error| anyhow::anyhow!(error))? >> 11),
         };
         let open_files = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
-        let ended = parked.map(|parked| parked.ended).unwrap_or_default();
-        Ok(Self { boot, session, running: BTreeMap::new(), ended, open_files })
+        let (ended, epoch) = parked.map(|parked| (parked.ended, parked.epoch)).unwrap_or_default();
+        Ok(Self { boot, session, running: BTreeMap::new(), ended, open_files, epoch })
     }
 
     /// Lets a keeper with no running task exit, and lose nothing.

@@ -1,10 +1,11 @@
 //! The keeper: the parent of every task. It decides nothing, and must never lose an exit or start an attempt twice.
 //!
-//! It has two threads and one lock. One thread reads the server's orders and spawns; the main thread waits
-//! for output, exits and its one timer. The kernel hands orphans to the main thread, which spawns nothing,
+//! It has three threads and one lock. One lets servers in; one reads the server's orders and spawns; the main thread
+//! waits for output, exits and its one timer. The kernel hands orphans to the main thread, which spawns nothing,
 //! so one system call tells whether a task left anything behind.
 
 pub(crate) mod cgroup;
+mod door;
 mod handover;
 mod ledger;
 mod outbox;
@@ -12,10 +13,10 @@ mod processes;
 mod supervisor;
 mod task;
 
-use std::io::{BufRead, BufReader};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixListener;
 use std::path::Path;
+use std::sync::mpsc::{self, Receiver};
 use std::sync::{Mutex, MutexGuard};
 
 use anyhow::Result;
@@ -34,8 +35,10 @@ pub fn run(home: &Path) -> Result<()> {
     let listener = UnixListener::from(std::io::stdin().as_fd().try_clone_to_owned()?);
     let poller = epoll::create(epoll::CreateFlags::CLOEXEC)?;
     let supervisor = Mutex::new(Supervisor::new(Places { home: home.into() }.keeper(), &poller)?);
+    let (admitted, servers) = mpsc::channel();
     std::thread::scope(|threads| {
-        threads.spawn(|| take_orders(&listener, &supervisor));
+        threads.spawn(|| door::admit(&listener, |epoch| lock(&supervisor).admits(epoch), admitted));
+        threads.spawn(|| take_orders(servers, &supervisor));
         let mut events = Vec::with_capacity(256);
         loop {
             // A stop signal or a debugger interrupts the wait, which then returns no events.
@@ -57,15 +60,21 @@ pub fn is_inside_task(home: &Path) -> bool {
     std::env::var(processes::MARKER).is_ok_and(is_its)
 }
 
-/// A home has one server at a time, so the last one's connection has always closed before the next is taken.
-fn take_orders(listener: &UnixListener, supervisor: &Mutex<Supervisor>) {
-    for server in listener.incoming().flatten() {
-        let Ok(writer) = server.try_clone() else { continue };
-        lock(supervisor).attach(Some(writer));
-        // A line that a killed server left unfinished does not parse.
-        let orders = BufReader::new(server).lines().map_while(|line| serde_json::from_str(&line.ok()?).ok());
-        orders.for_each(|order| lock(supervisor).obey(order));
-        lock(supervisor).attach(None);
+/// One server after another, so all that a deposed one had said is done before the next one's survey.
+fn take_orders(servers: Receiver<door::Server>, supervisor: &Mutex<Supervisor>) {
+    let mut next = servers.recv().ok();
+    while let Some(server) = next {
+        if let Some(server) = server
+            && let Ok(writer) = server.try_clone()
+        {
+            lock(supervisor).attach(Some(writer));
+            door::orders(&server).for_each(|order| lock(supervisor).obey(order));
+        }
+        // A keeper that finds itself alone and idle exits, so it must not do so between a leader and the next.
+        next = servers.try_recv().ok().or_else(|| {
+            lock(supervisor).attach(None);
+            servers.recv().ok()
+        });
     }
 }
 

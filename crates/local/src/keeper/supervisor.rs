@@ -105,6 +105,15 @@ impl<'p> Supervisor<'p> {
         Ok(supervisor)
     }
 
+    /// Whether a server of this epoch is to be obeyed from now on.
+    pub fn admits(&mut self, epoch: u64) -> bool {
+        let is_latest = epoch == 0 || epoch >= self.memory.epoch;
+        if is_latest {
+            self.memory.epoch = epoch;
+        }
+        is_latest
+    }
+
     /// A server has come, or gone.
     pub fn attach(&mut self, server: Option<UnixStream>) {
         self.outbox = server.map(|server| Outbox::new(server, self.poller, SERVER_READY));
@@ -118,6 +127,7 @@ impl<'p> Supervisor<'p> {
 
     pub fn obey(&mut self, order: ToKeeper) {
         match order {
+            ToKeeper::Lead(_) => {}
             ToKeeper::Start(spawn) => self.start(*spawn),
             ToKeeper::Stop(id, grace) => self.stop(id, grace),
             ToKeeper::Release(id) => drop(self.memory.ended.remove(&id)),

@@ -48,13 +48,16 @@ impl Directories {
         self.places.tasks().join(format!("{SPARE_PREFIX}{number}"))
     }
 
-    /// An empty one, whatever an interrupted preparation left there.
-    pub fn create(&mut self, attempt: AttemptId) -> io::Result<()> {
+    /// An empty one, whatever an interrupted preparation left there, if `may_clear` agrees.
+    pub fn create(&mut self, attempt: AttemptId, may_clear: impl Fn() -> io::Result<()>) -> io::Result<()> {
         let directory = self.places.task(attempt);
         let stamp = match self.spares.pop() {
             Some(stamp) if fs::rename(self.spare(self.spares.len()), &directory).is_ok() => stamp,
             _ => {
-                _ = fs::remove_dir_all(&directory);
+                if fs::create_dir(&directory).is_err() {
+                    may_clear()?;
+                    _ = fs::remove_dir_all(&directory);
+                }
                 let parts = PARTS.map(|part| directory.join(part));
                 parts.iter().try_for_each(fs::create_dir_all)?;
                 for folder in parts.iter().chain([&directory]) {
@@ -82,5 +85,24 @@ impl Directories {
 
     pub fn forget(&mut self, attempt: AttemptId) {
         self.stamps.remove(&attempt);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_deposed_leader_leaves_the_directory_of_the_next_ones_task_alone() {
+        let home = tempfile::tempdir().unwrap();
+        let (places, attempt) =
+            (Places { home: home.path().into() }, AttemptId { run: neap_spec::RunId(1), serial: 1 });
+        let [mut old, mut new] = [(); 2].map(|()| Directories::open(places.clone()).unwrap());
+        let file = places.work(attempt).join("result");
+        new.create(attempt, || Ok(())).unwrap();
+        fs::write(&file, "").unwrap();
+        assert!(old.create(attempt, || Err(io::Error::other("deposed"))).is_err() && file.exists());
+        new.create(attempt, || Ok(())).unwrap();
+        assert!(!file.exists());
     }
 }

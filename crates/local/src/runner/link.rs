@@ -20,8 +20,8 @@ pub struct Link {
 }
 
 impl Link {
-    pub async fn connect(places: &Places) -> Result<Self> {
-        let mut link = Self::open(places).await?;
+    pub async fn connect(places: &Places, epoch: u64) -> Result<Self> {
+        let mut link = Self::open(places, epoch).await?;
         let mut hello = link.receive().await?;
         if matches!(&hello, FromKeeper::Hello { build, .. } if *build != protocol::build()) {
             link.send(&ToKeeper::Upgrade(std::env::current_exe()?));
@@ -32,7 +32,7 @@ impl Link {
                     Ok(hello @ FromKeeper::Hello { .. }) => break hello,
                     Ok(_) => {}
                     Err(_) => {
-                        link = Self::open(places).await?;
+                        link = Self::open(places, epoch).await?;
                         break link.receive().await?;
                     }
                 }
@@ -44,7 +44,7 @@ impl Link {
         }
     }
 
-    async fn open(places: &Places) -> Result<Self> {
+    async fn open(places: &Places, epoch: u64) -> Result<Self> {
         fs::create_dir_all(places.keeper())?;
         let socket = SocketPath::new(&places.keeper(), "socket")?;
         let stream = match UnixStream::connect(&socket).await {
@@ -66,7 +66,9 @@ impl Link {
             Err(error) => return Err(error.into()),
         };
         let (incoming, outgoing) = stream.into_split();
-        Ok(Self { incoming: BufReader::new(incoming).lines(), outgoing, unsent: Vec::new() })
+        let mut link = Self { incoming: BufReader::new(incoming).lines(), outgoing, unsent: Vec::new() };
+        link.send(&ToKeeper::Lead(epoch));
+        link.flush().await.map(|()| link)
     }
 
     pub fn send(&mut self, message: &ToKeeper) {

@@ -47,6 +47,16 @@ pub struct Config {
     pub s3: Option<S3>,
     pub fast_start: bool,
     pub standbys: usize,
+    /// The keeper obeys the highest. It is 0 for a server that has no replicas.
+    pub epoch: u64,
+    pub is_leading: Box<dyn Fn() -> bool + Send + Sync>,
+}
+
+impl Config {
+    /// Comes right before a task's directory is cleared or filled. A leader that was paused may find the next one's task there.
+    fn ensure_leading(&self) -> std::io::Result<()> {
+        (self.is_leading)().then_some(()).ok_or_else(|| std::io::Error::other("this replica no longer leads"))
+    }
 }
 
 pub struct Runner {
@@ -124,7 +134,7 @@ impl Runner {
     }
 
     async fn serve(&mut self, orders: &mut UnboundedReceiver<Order>) -> Result<()> {
-        let mut link = Link::connect(&self.stager.config.places).await?;
+        let mut link = Link::connect(&self.stager.config.places, self.stager.config.epoch).await?;
         self.reconcile(&mut link).await?;
         loop {
             let next_look = self.cull_standbys(&mut link);
@@ -233,7 +243,9 @@ impl Runner {
         }
         let (stager, launch) = (self.stager.clone(), task.launch.clone());
         let is_owners = launch.plan.identity.account.is_none();
-        match (if is_owners { self.directories.create(id) } else { Ok(()) }, &launch.program) {
+        let created =
+            if is_owners { self.directories.create(id, || stager.config.ensure_leading()) } else { Ok(()) };
+        match (created, &launch.program) {
             (Err(error), _) => self.hand_over(id, Err(error).context("cannot make its directory"), link),
             (Ok(()), Program::Command(_))
                 if is_owners && launch.files.is_empty() && launch.inputs.is_empty() =>

@@ -138,6 +138,7 @@ impl Stager {
         if let Some(account) = launch.plan.identity.account.clone() {
             let (stager, id) = (self.clone(), launch.attempt);
             let create = move || {
+                stager.config.ensure_leading()?;
                 tenants::create_directory(id, &account, &stager.config.tenant_places, &stager.config.places)
             };
             spawn_blocking(create).await?.context("cannot make its directory")?;
@@ -153,6 +154,7 @@ impl Stager {
         let (mut spawn, spark) =
             self.clone().invoke(launch.clone(), self.spawn(&launch)?, Some(&show)).await?;
         spawn_blocking(move || {
+            self.config.ensure_leading()?;
             spark.map(|spark| self.lay_spark(&launch, spark, &mut spawn)).transpose()?;
             files::lay(&launch, self.places(spawn.account.as_ref()), &self.config.blobs).map(|()| spawn)
         })

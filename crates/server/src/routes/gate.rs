@@ -63,15 +63,19 @@ impl Who {
     }
 }
 
+pub(crate) fn bearer_token(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
+}
+
 impl App {
     fn identify(&self, headers: &HeaderMap) -> Result<Who> {
-        let header = headers.get(AUTHORIZATION).and_then(|header| header.to_str().ok()?.split_once(' '));
-        let Some((_, token)) = header.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")) else {
+        let Some(token) = bearer_token(headers) else {
             let error =
                 "a token is required: send `Authorization: Bearer TOKEN`, with what `neap token` prints";
             return Err(Refusal::Unauthenticated(error.into()).into());
         };
-        self.identify_by(neap_blobs::digest_of(token.trim()))
+        self.identify_by(neap_blobs::digest_of(token))
     }
 
     /// Only hashes are compared, so that the time it takes tells nothing of a token.
@@ -149,14 +153,14 @@ pub(super) async fn admit(State(app): Shared, mut request: Request, next: Next) 
 }
 
 /// With an error, which breaks the connection, so that no client takes a part for the whole.
-fn cut_short(body: Body, lapse: impl Future<Output = ()> + Send + 'static) -> Body {
+pub(crate) fn cut_short(body: Body, end: impl Future<Output = ()> + Send + 'static) -> Body {
     Body::from_stream(stream! {
-        let mut parts = body.into_data_stream().take_until(Box::pin(lapse));
+        let mut parts = body.into_data_stream().take_until(Box::pin(end));
         while let Some(part) = parts.next().await {
             yield part;
         }
         if parts.take_result().is_some() {
-            yield Err(axum::Error::new("the caller's rights have ended"));
+            yield Err(axum::Error::new("the answer was cut short"));
         }
     })
 }

@@ -1,4 +1,4 @@
-//! The REST API. Each route and its OpenAPI entry come from one declaration, and all but the probe need a token.
+//! The REST API. Each route and its OpenAPI entry come from one declaration, and all need a token.
 
 mod audit;
 mod blobs;
@@ -28,7 +28,7 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 pub(crate) use self::extract::LargeBodies;
-pub(crate) use self::gate::Who;
+pub(crate) use self::gate::{Who, bearer_token, cut_short};
 use crate::App;
 use crate::failure::Failure;
 
@@ -117,6 +117,5 @@ pub(crate) fn router(app: Arc<App>) -> Router {
         .fallback(unknown)
         .layer(DefaultBodyLimit::max(neap_spec::limits::EXPANDED_BYTES))
         .layer(middleware::from_fn_with_state(app.clone(), gate::admit))
-        .route("/healthz", get(async || "ok\n"))
         .with_state(app)
 }

@@ -1,4 +1,4 @@
-//! The server itself.
+//! The server itself. These judge the request; `front` then answers for, or stops, the replica that was asked.
 
 use axum::Json;
 use axum::extract::State;
@@ -21,7 +21,7 @@ pub(crate) async fn info(State(app): Shared) -> Json<api::Info> {
 
 /// Stop the server
 ///
-/// Tasks run on, and the next server adopts them, unless `all` is set.
+/// Tasks run on, and the next server adopts them, unless `all` is set. Of several replicas, it stops the one that is asked.
 #[utoipa::path(post, path = "/api/v1/server/stop", tag = "server", operation_id = "stop_server", request_body = StopRequest, responses(
     (status = 200, description = "It is about to exit", body = api::Info),
     (status = "default", description = "A refusal", body = api::Failure),
@@ -47,6 +47,5 @@ pub(crate) async fn stop(State(app): Shared, who: Who, body: Body) -> Result<Jso
         let mut latest = app.hub.latest();
         while app.engine.call(cancel_all).await? && latest.changed().await.is_ok() {}
     }
-    app.stopping.cancel();
     Ok(Json(app.info.clone()))
 }

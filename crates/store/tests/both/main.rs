@@ -1,6 +1,9 @@
-//! Every test of the store runs on SQLite and on a real PostgreSQL.
+//! Every test of the store runs on SQLite and on a real PostgreSQL, but for those of what only PostgreSQL has.
 
 mod databases;
+mod moving;
+mod postgres_server;
+mod replicas;
 mod spark;
 mod tenancy;
 
@@ -26,6 +29,8 @@ on_both!(
     a_failed_commit_stores_nothing,
     a_deleted_runs_id_is_not_used_again,
     a_newer_format_is_refused,
+    a_very_large_commit_is_stored_whole_or_not_at_all,
+    the_longest_path_is_stored_and_replaced,
     runtimes_clusters_and_spark_plans_are_loaded_as_committed,
     users_tokens_and_secrets_are_loaded_as_committed,
     the_audit_trail_is_filtered_and_shares_its_changes_fate,
@@ -168,6 +173,30 @@ fn a_failed_commit_stores_nothing(database: &Database) {
     runs.iter_mut().for_each(|history| history.run.key = None);
     store.commit(&creating(&runs)).unwrap();
     assert_eq!(store.load().unwrap().runs, runs);
+}
+
+fn a_very_large_commit_is_stored_whole_or_not_at_all(database: &Database) {
+    let mut store = Store::open(&database.location).unwrap();
+    let mut runs: Vec<_> = (1..=2200).map(|id| history(id, "a/x", State::Running)).collect();
+    let key = runs[2199].run.key.replace("key of r1".into());
+    assert!(store.commit(&creating(&runs)).is_err());
+    assert_eq!(store.load().unwrap(), Snapshot::default());
+    runs[2199].run.key = key;
+    store.commit(&creating(&runs)).unwrap();
+    assert!(store.load().unwrap().runs == runs);
+}
+
+fn the_longest_path_is_stored_and_replaced(database: &Database) {
+    use neap_spec::limits::{NAME_CHARS, QUEUE_DEPTH};
+    // Scattered, so that PostgreSQL cannot compress it.
+    let letter = |at: usize| char::from_u32(0x4e00 + (at * at * 7919 % 20_000) as u32).unwrap();
+    let name = |level: usize| (0..NAME_CHARS).map(|at| letter(level * NAME_CHARS + at)).collect::<String>();
+    let queue = Queue::named((0..QUEUE_DEPTH).map(name).collect::<Vec<_>>().join("/").parse().unwrap());
+    let changes =
+        Changes { queues: [(queue.name.clone(), Some(queue.clone()))].into(), ..Changes::default() };
+    let mut store = Store::open(&database.location).unwrap();
+    (0..2).for_each(|_| store.commit(&changes).unwrap());
+    assert_eq!(store.load().unwrap().queues, [queue]);
 }
 
 fn a_deleted_runs_id_is_not_used_again(database: &Database) {

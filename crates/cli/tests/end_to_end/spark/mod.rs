@@ -5,7 +5,7 @@ mod door;
 mod fast_start;
 mod local;
 mod runtimes;
-mod servers;
+pub mod servers;
 mod storage;
 mod ui;
 
