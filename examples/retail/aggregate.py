@@ -1,5 +1,7 @@
 """Joins orders to the catalog, and adds up what was sold by region and category."""
 
+from pathlib import Path
+
 from pyspark.sql import SparkSession
 from pyspark.sql import functions as f
 
@@ -20,5 +22,6 @@ totals = (
         f.sum(f.col("quantity") * f.col("price_cents")).alias("revenue_cents"),
     )
 )
-totals.write.json("totals")
+# On a cluster only the driver has the task's directory, and the totals are few enough for it.
+Path("totals.json").write_text("\n".join(totals.toJSON().collect()))
 print(f"aggregated by Spark {spark.version} on {spark.sparkContext.master}")

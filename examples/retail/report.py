@@ -7,13 +7,12 @@ from pathlib import Path
 
 revenue: Counter[tuple[str, str]] = Counter()
 orders = 0
-for part in Path("totals").glob("part-*.json"):
-    for line in part.read_text().splitlines():
-        row = json.loads(line)
-        orders += row["orders"]
-        for category in (row["category"], "total"):
-            for region in (row["region"], "total"):
-                revenue[category, region] += row["revenue_cents"]
+for line in Path("totals.json").read_text().splitlines():
+    row = json.loads(line)
+    orders += row["orders"]
+    for category in (row["category"], "total"):
+        for region in (row["region"], "total"):
+            revenue[category, region] += row["revenue_cents"]
 
 
 def with_total_last(names: set[str]) -> list[str]:

@@ -26,7 +26,7 @@ steps:
       executors: {min: 1, max: 4} # on one machine, as many cores as there are, up to four
       conf: {spark.sql.shuffle.partitions: 4}
       log_level: warn
-    outputs: [totals]
+    outputs: [totals.json]
     retries: 1
     timeout: 10m
   report:

@@ -52,18 +52,21 @@ fn builder() -> reqwest::ClientBuilder {
         .tcp_keepalive(Duration::from_secs(30))
 }
 
+/// `authority` is the PEM of the certificates to trust, in place of the system's.
+pub fn http_for(url: &str, authority: Option<&str>) -> Result<reqwest::ClientBuilder> {
+    // Loading the system's certificates takes longer than a whole local run.
+    Ok(match (url.starts_with("https:"), authority) {
+        (true, Some(pem)) => builder().tls_certs_only(Certificate::from_pem_bundle(pem.as_bytes())?),
+        (true, None) => builder(),
+        (false, _) => builder().tls_certs_only([]).no_proxy(),
+    })
+}
+
 impl Client {
-    /// `authority` is the PEM of the certificates to trust, in place of the system's.
     pub fn new(url: &str, token: String, authority: Option<&str>) -> Result<Self> {
         let url =
             if url.contains("://") { url.trim_end_matches('/').into() } else { format!("http://{url}") };
-        // Loading the system's certificates takes longer than a whole local run.
-        let builder = match (url.starts_with("https:"), authority) {
-            (true, Some(pem)) => builder().tls_certs_only(Certificate::from_pem_bundle(pem.as_bytes())?),
-            (true, None) => builder(),
-            (false, _) => builder().tls_certs_only([]).no_proxy(),
-        };
-        Ok(Self { http: builder.build()?, url, token })
+        Ok(Self { http: http_for(&url, authority)?.build()?, url, token })
     }
 
     /// Through the socket in a server's home, where no other user can be listening for the token.

@@ -51,6 +51,8 @@ pub struct Output {
     pub serial: u32,
     pub step: Name,
     pub index: u32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub executor: Option<String>,
     pub stream: Stream,
     pub time: Time,
     /// Grows through an attempt's log. After reconnecting, skip what is not beyond the last that you saw.
@@ -72,6 +74,7 @@ impl Output {
             serial: attempt.serial,
             step: attempt.step.clone(),
             index: attempt.index,
+            executor: attempt.executor.clone(),
             stream,
             time,
             position,

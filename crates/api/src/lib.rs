@@ -7,12 +7,12 @@ mod requests;
 mod tenancy;
 mod transcript;
 
-pub use client::{Client, Error, Events, outlasting_failover};
+pub use client::{Client, Error, Events, http_for, outlasting_failover};
 pub use events::{Event, Output};
 pub use neap_tls::crypto;
 pub use objects::{
-    Action, Applied, Attempt, Cluster, Definition, Failure, Holder, Info, Leader, Link, Node, Pool, Preview,
-    PreviewStep, Queue, Reason, Replica, Run, Standby, Step, Why,
+    Action, Applied, Attempt, Cluster, Definition, Failure, Finding, Holder, Info, Leader, Link, Node, Pool,
+    Preview, PreviewStep, Queue, Reason, Replica, Run, Standby, Step, Why,
 };
 pub use requests::{
     ApplyRequest, CordonRequest, Detail, Document, RunQuery, StopRequest, Submission, WatchQuery,

@@ -41,6 +41,9 @@ pub struct Step {
     pub after: Vec<Name>,
     pub count: u32,
     pub attempts: Vec<Attempt>,
+    /// Those of its Spark drivers on Kubernetes.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub executors: Vec<Attempt>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -59,6 +62,12 @@ pub struct Attempt {
     pub message: Option<String>,
     pub node: Name,
     pub pid: Option<u32>,
+    /// As `NAMESPACE/NAME`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod: Option<String>,
+    /// Spark's id for it, if it is no try at the task but an executor of that try's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub executor: Option<String>,
     /// The ids of the named resources that it holds.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     #[schema(value_type = IndexMap<String, Vec<String>>)]
@@ -258,6 +267,9 @@ pub struct Info {
     pub home: String,
     /// Of the stored data.
     pub format: i64,
+    /// Whether tasks are pods.
+    #[serde(default)]
+    pub kubernetes: bool,
     /// Absent unless the state is in PostgreSQL. All else here is of the replica that was asked.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub replica: Option<Replica>,
@@ -290,4 +302,26 @@ pub struct Failure {
     /// With status 422: every field that is wrong.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub problems: Vec<Problem>,
+}
+
+/// One of `neap doctor`'s checks.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Finding {
+    pub check: String,
+    pub is_fine: bool,
+    pub detail: String,
+    /// What to do, if it is not fine.
+    pub remedy: Option<String>,
+}
+
+impl Finding {
+    pub fn of(check: &str, outcome: Result<String, impl std::fmt::Display>, remedy: &str) -> Self {
+        let (is_fine, remedy) = (outcome.is_ok(), outcome.is_err().then(|| remedy.into()));
+        Self {
+            check: check.into(),
+            is_fine,
+            detail: outcome.unwrap_or_else(|error| format!("{error:#}")),
+            remedy,
+        }
+    }
 }

@@ -105,6 +105,8 @@ pub struct WatchQuery {
     pub step: Option<Name>,
     /// Only the output of the task with this index.
     pub index: Option<u32>,
+    /// Includes the output of Spark's executors on Kubernetes.
+    pub executors: bool,
     /// Keeps a run that was submitted as `attached` alive.
     pub attach: bool,
 }

@@ -61,7 +61,8 @@ impl Transcript {
             steps.clear();
         }
         let prefix_width = steps.keys().map(|name| name.as_str().chars().count()).max().unwrap_or(0).min(24);
-        let is_by_line = !steps.is_empty() || layout.timestamps || layout.grep.is_some();
+        let has_executors = query.executors && run.steps.iter().any(|step| !step.executors.is_empty());
+        let is_by_line = has_executors || !steps.is_empty() || layout.timestamps || layout.grep.is_some();
         Self { layout, steps, prefix_width, is_by_line, shown: HashMap::new(), unfinished: BTreeMap::new() }
     }
 
@@ -102,6 +103,7 @@ impl Transcript {
         }
         *shown = output.position;
         let bytes = output.take_bytes();
+        self.is_by_line |= output.executor.is_some();
         if !self.is_by_line {
             return self.show(&output, "", &bytes, each);
         }
@@ -128,13 +130,14 @@ impl Transcript {
     }
 
     fn prefix(&self, source: &Output) -> String {
-        match self.steps.get(&source.step) {
+        let task = match self.steps.get(&source.step) {
             None => String::new(),
             Some(false) => format!("{:1$} | ", source.step, self.prefix_width),
             Some(true) => {
                 format!("{:1$} | ", format!("{}[{}]", source.step, source.index), self.prefix_width)
             }
-        }
+        };
+        task + &source.executor.as_ref().map(|id| format!("executor {id} | ")).unwrap_or_default()
     }
 
     fn show(&self, source: &Output, prefix: &str, text: &[u8], each: &mut impl FnMut(Piece)) {

@@ -3,15 +3,21 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use neap_tls::Trust;
 use serde_json::Value;
 
 const PATIENCE: Duration = Duration::from_secs(120);
 
+trait Stream: Read + Write + Send {}
+
+impl<T: Read + Write + Send> Stream for T {}
+
 pub struct Connection {
-    stream: BufReader<TcpStream>,
+    stream: BufReader<Box<dyn Stream>>,
     common_headers: String,
 }
 
@@ -22,6 +28,10 @@ pub struct Response {
 }
 
 impl Response {
+    pub fn has(&self, text: &str) -> bool {
+        String::from_utf8_lossy(&self.body).contains(text)
+    }
+
     pub fn json(&self) -> Result<Value> {
         serde_json::from_slice(&self.body).context("the answer is not JSON")
     }
@@ -35,7 +45,34 @@ impl Connection {
         let authorization =
             token.map(|token| format!("Authorization: Bearer {token}\r\n")).unwrap_or_default();
         let common_headers = format!("Host: {address}\r\n{authorization}Content-Type: application/json\r\n");
-        Ok(Self { stream: BufReader::new(stream), common_headers })
+        Ok(Self { stream: BufReader::new(Box::new(stream)), common_headers })
+    }
+
+    /// Over TLS, to a server that `authority` has signed for.
+    pub fn open_securely(address: SocketAddr, token: Option<&str>, authority: &Path) -> Result<Self> {
+        let Self { stream, common_headers } = Self::open(address, token)?;
+        let trust =
+            Trust::SignedBy { authorities: neap_tls::authorities(Some(authority))?, checks_name: true };
+        let client = rustls::ClientConnection::new(trust.client().into(), address.ip().into())?;
+        Ok(Self {
+            stream: BufReader::new(Box::new(rustls::StreamOwned::new(client, stream.into_inner()))),
+            common_headers,
+        })
+    }
+
+    /// Gives each line of a stream to `goes_on`, until that says no or the stream ends.
+    pub fn follow(&mut self, path: &str, mut goes_on: impl FnMut(&str) -> bool) -> Result<()> {
+        self.send("GET", path, "")?;
+        let (status, mut open) = (self.read_line()?, Vec::new());
+        ensure!(status.starts_with("HTTP/1.1 200"), "GET {path}: {status}");
+        while !self.read_line()?.is_empty() {}
+        while self.read_chunk(&mut open)? {
+            let whole = open.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1);
+            if !str::from_utf8(open.drain(..whole).as_slice())?.lines().all(&mut goes_on) {
+                break;
+            }
+        }
+        Ok(())
     }
 
     pub fn get(&mut self, path: &str) -> Result<Response> {
@@ -46,12 +83,15 @@ impl Connection {
         self.exchange("POST", path, body).with_context(|| format!("POST {path}"))
     }
 
-    fn exchange(&mut self, method: &str, path: &str, body: &str) -> Result<Response> {
+    fn send(&mut self, method: &str, path: &str, body: &str) -> Result<()> {
         let headers = &self.common_headers;
         let request =
             format!("{method} {path} HTTP/1.1\r\n{headers}Content-Length: {}\r\n\r\n{body}", body.len());
-        self.stream.get_mut().write_all(request.as_bytes())?;
+        Ok(self.stream.get_mut().write_all(request.as_bytes())?)
+    }
 
+    fn exchange(&mut self, method: &str, path: &str, body: &str) -> Result<Response> {
+        self.send(method, path, body)?;
         let status = self.read_line()?;
         let mut response = Response { body: Vec::new(), next_page: None };
         let (mut length, mut is_chunked) = (0, false);
@@ -64,7 +104,7 @@ impl Connection {
             }
         }
         if is_chunked {
-            self.read_chunks(&mut response.body)?;
+            while self.read_chunk(&mut response.body)? {}
         } else {
             self.read_more(&mut response.body, length)?;
         }
@@ -72,15 +112,11 @@ impl Connection {
         Ok(response)
     }
 
-    fn read_chunks(&mut self, body: &mut Vec<u8>) -> Result<()> {
-        loop {
-            let length = usize::from_str_radix(&self.read_line()?, 16)?;
-            self.read_more(body, length)?;
-            self.read_line()?;
-            if length == 0 {
-                return Ok(());
-            }
-        }
+    /// Returns whether there is another.
+    fn read_chunk(&mut self, body: &mut Vec<u8>) -> Result<bool> {
+        let length = usize::from_str_radix(&self.read_line()?, 16)?;
+        self.read_more(body, length)?;
+        self.read_line().map(|_| length > 0)
     }
 
     fn read_more(&mut self, body: &mut Vec<u8>, length: usize) -> Result<()> {
@@ -104,16 +140,23 @@ pub fn post_all(
     count: usize,
     body: impl Fn(usize) -> String + Sync,
 ) -> Result<()> {
-    let (stride, body) = (connections.len(), &body);
+    share_out(connections, count, |connection, index| connection.post(path, &body(index)).map(drop))
+}
+
+/// Does `count` pieces of work, on a thread for each client.
+pub fn share_out<C: Send>(
+    clients: &mut [C],
+    count: usize,
+    work: impl Fn(&mut C, usize) -> Result<()> + Sync,
+) -> Result<()> {
+    let (stride, work) = (clients.len(), &work);
     std::thread::scope(|scope| {
-        let mut clients = Vec::new();
-        for (first, connection) in connections.iter_mut().enumerate() {
-            let mut share = (first..count).step_by(stride);
-            clients
-                .push(scope.spawn(move || {
-                    share.try_for_each(|index| connection.post(path, &body(index)).map(drop))
-                }));
-        }
-        clients.into_iter().try_for_each(|client| client.join().ok().context("a client thread panicked")?)
+        let shares = clients.iter_mut().enumerate().map(|(first, client)| {
+            scope.spawn(move || (first..count).step_by(stride).try_for_each(|index| work(client, index)))
+        });
+        shares
+            .collect::<Vec<_>>()
+            .into_iter()
+            .try_for_each(|share| share.join().ok().context("a client thread panicked")?)
     })
 }

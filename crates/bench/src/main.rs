@@ -5,6 +5,7 @@
 mod benchmark;
 mod http;
 mod isolation;
+mod kubernetes;
 mod machine;
 mod neap;
 mod overhead;
@@ -26,7 +27,8 @@ use crate::benchmark::{Benchmark, Setting};
 use crate::peers::Peer;
 
 /// Each group is a module.
-const GROUPS: &[&[Benchmark]] = &[overhead::BENCHMARKS, scheduler::BENCHMARKS, spark::BENCHMARKS];
+const GROUPS: &[&[Benchmark]] =
+    &[overhead::BENCHMARKS, scheduler::BENCHMARKS, spark::BENCHMARKS, kubernetes::BENCHMARKS];
 
 /// Measures Neap beside baselines and peers, and prints a Markdown table
 #[derive(Parser)]

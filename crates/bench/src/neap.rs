@@ -1,7 +1,7 @@
 //! Drives Neap as a user would: by its command line and its REST API, with no setting changed unless a row says so.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
@@ -16,11 +16,17 @@ use crate::{processes, timing};
 pub struct Neap {
     program: PathBuf,
     directory: PathBuf,
+    /// Its cluster ends it.
+    is_on_kubernetes: bool,
 }
 
 impl Neap {
     pub fn with_empty_home(setting: &Setting) -> Result<Self> {
-        Ok(Self { program: setting.neap.clone(), directory: setting.empty_directory()? })
+        Ok(Self {
+            program: setting.neap.clone(),
+            directory: setting.empty_directory()?,
+            is_on_kubernetes: false,
+        })
     }
 
     /// It has run one job, of one task.
@@ -32,11 +38,29 @@ impl Neap {
 
     /// A running server, whose home keeps what earlier ones of that name left there.
     pub fn at(setting: &Setting, name: &str, configuration: &str) -> Result<Self> {
-        let neap = Self { program: setting.neap.clone(), directory: setting.scratch.join(name) };
+        let neap = Self {
+            program: setting.neap.clone(),
+            directory: setting.scratch.join(name),
+            is_on_kubernetes: false,
+        };
         fs::create_dir_all(neap.home())?;
         fs::write(neap.home().join("config.yaml"), configuration)?;
         neap.time(&["run", "--", "true"])?;
         Ok(neap)
+    }
+
+    /// A running server that has heard of the cluster's nodes.
+    pub fn on_kubernetes(setting: &Setting, configuration: &str, kubeconfig: &Path) -> Result<Self> {
+        let mut neap = Self::with_empty_home(setting)?;
+        neap.is_on_kubernetes = true;
+        fs::create_dir(neap.home())?;
+        fs::write(neap.home().join("config.yaml"), configuration)?;
+        timing::run(neap.command().args(["get", "queues"]).env("KUBECONFIG", kubeconfig))?;
+        Ok(neap)
+    }
+
+    pub fn pid(&self) -> Result<u32> {
+        Ok(self.info()?["pid"].as_u64().context("`neap info` names no pid")?.try_into()?)
     }
 
     pub fn home(&self) -> PathBuf {
@@ -61,7 +85,7 @@ impl Neap {
     }
 
     pub fn server_and_keeper(&self) -> Result<[u32; 2]> {
-        let server = self.info()?["pid"].as_u64().context("`neap info` names no pid")?.try_into()?;
+        let server = self.pid()?;
         Ok([server, processes::child_with_argument(server, "keeper")?])
     }
 
@@ -107,7 +131,9 @@ impl Neap {
 
 impl Drop for Neap {
     fn drop(&mut self) {
-        if let Err(error) = self.run(&["server", "stop", "--all"]) {
+        if !self.is_on_kubernetes
+            && let Err(error) = self.run(&["server", "stop", "--all"])
+        {
             eprintln!("A server may disturb the samples that follow: {error:#}");
         }
     }

@@ -56,16 +56,24 @@ impl Snapshot {
 }
 
 pub fn child_with_argument(parent: u32, argument: &str) -> Result<u32> {
-    let is_wanted = |process: &Path| {
-        status_number(process, "PPid:") == Some(parent.into())
-            && fs::read_to_string(process.join("cmdline"))
-                .is_ok_and(|line| line.split('\0').any(|word| word == argument))
+    find(argument, |process| status_number(process, "PPid:") == Some(parent.into()))
+}
+
+/// The harness has a process namespace of its own, so this is one that it has started.
+pub fn with_argument(argument: &str) -> Result<u32> {
+    find(argument, |_| true)
+}
+
+fn find(argument: &str, is_wanted: impl Fn(&Path) -> bool) -> Result<u32> {
+    let has_argument = |process: &Path| {
+        fs::read_to_string(process.join("cmdline"))
+            .is_ok_and(|line| line.split('\0').any(|word| word == argument))
     };
     fs::read_dir("/proc")?
         .flatten()
-        .filter(|entry| is_wanted(&entry.path()))
+        .filter(|entry| is_wanted(&entry.path()) && has_argument(&entry.path()))
         .find_map(|entry| entry.file_name().to_str()?.parse().ok())
-        .with_context(|| format!("process {parent} has no child `{argument}`"))
+        .with_context(|| format!("there is no such process with the argument `{argument}`"))
 }
 
 /// In user and kernel mode, of all threads.

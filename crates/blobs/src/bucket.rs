@@ -45,6 +45,19 @@ impl Bucket {
         object.shutdown().await
     }
 
+    /// Every file beneath `directory`, under its path from there.
+    pub async fn put_all(&self, folder: &str, directory: &Path) -> io::Result<()> {
+        for file in walkdir::WalkDir::new(directory) {
+            let file = file?;
+            if let Some(name) =
+                file.path().strip_prefix(directory).ok().filter(|_| file.file_type().is_file())
+            {
+                self.put(&format!("{folder}/{}", name.display()), file.path()).await?;
+            }
+        }
+        Ok(())
+    }
+
     pub async fn get(&self, name: &str, file: &Path) -> io::Result<()> {
         let mut parts = self.store.get(&self.key(name)?).await?.into_stream();
         let mut file = tokio::fs::File::create(file).await?;
@@ -54,11 +67,16 @@ impl Bucket {
         file.sync_all().await
     }
 
-    /// The names of what is beneath a folder, from there on.
-    pub async fn list(&self, folder: &str) -> io::Result<Vec<String>> {
+    /// What is beneath a folder: each name from there on, with its length.
+    pub async fn list(&self, folder: &str) -> io::Result<Vec<(String, u64)>> {
         let folder = self.key(folder)?;
         let inside = |key: Key| key.as_ref()[folder.as_ref().len() + 1..].to_string();
-        Ok(self.store.list(Some(&folder)).map_ok(|object| inside(object.location)).try_collect().await?)
+        Ok(self
+            .store
+            .list(Some(&folder))
+            .map_ok(|object| (inside(object.location), object.size))
+            .try_collect()
+            .await?)
     }
 
     pub async fn delete(&self, name: &str) -> io::Result<()> {

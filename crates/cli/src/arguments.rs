@@ -148,6 +148,11 @@ Tasks get SIGTERM, and SIGKILL after their `grace` (10s by default).")]
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,
     },
+    /// Check that the cluster and the storage do what the server relies on, and say what to fix
+    #[command(after_help = "Examples:
+  neap doctor
+  neap doctor -o json")]
+    Doctor,
     /// Replay history or a trace against other queues, pools or nodes
     #[command(after_help = "Examples:
   neap sim --with more-nodes.yaml                 this server's last week, as it was and with the changes
@@ -183,6 +188,15 @@ Tasks get SIGTERM, and SIGKILL after their `grace` (10s by default).")]
     Keeper { home: PathBuf },
     #[command(name = neap_remote::COMMAND, hide = true)]
     Outside { order: PathBuf },
+    #[command(name = neap_kube::courier::COMMAND, hide = true, subcommand)]
+    Courier(Errand),
+}
+
+#[derive(Subcommand)]
+pub enum Errand {
+    Fetch,
+    Keep { outputs: Vec<String> },
+    Probe { addresses: Vec<String> },
 }
 
 #[derive(Args)]
@@ -232,6 +246,9 @@ pub struct Run {
     /// Higher goes first inside the queue, and may evict lower [default: 0]
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     pub priority: Option<i32>,
+    /// On Kubernetes, for the steps that name none
+    #[arg(long)]
+    pub image: Option<String>,
     /// For its Spark steps
     #[arg(long, value_name = "NAME")]
     pub runtime: Option<Name>,
@@ -318,6 +335,9 @@ pub struct Logs {
     /// Only the task with this index
     #[arg(long, value_name = "N")]
     pub index: Option<u32>,
+    /// Leave out the output of Spark's executors on Kubernetes
+    #[arg(long)]
+    pub driver: bool,
     /// Put its time before each line
     #[arg(short, long)]
     pub timestamps: bool,
@@ -347,6 +367,9 @@ pub struct Server {
     /// The API's address [default: a port on 127.0.0.1, which this home then keeps]
     #[arg(long, value_name = "ADDR")]
     pub listen: Option<SocketAddr>,
+    /// Run tasks as pods, in the cluster that KUBECONFIG names or that this is in
+    #[arg(long)]
+    pub kubernetes: bool,
     /// Keep the state in PostgreSQL, which several replicas may share
     #[arg(long, value_name = "URL", env = "NEAP_DATABASE", hide_env_values = true)]
     pub database: Option<String>,

@@ -21,5 +21,6 @@ pub fn text(launch: &LaunchReport) -> String {
     let start = start.map(|start| format!("  started: {start}\n")).unwrap_or_default();
     let (settings, environment) =
         (section("settings", &launch.settings), section("environment", &launch.environment));
-    format!("  command: {command}\n  directory: {}\n{start}{settings}{environment}", launch.directory)
+    let image = launch.image.as_ref().map(|image| format!("  image: {image}\n")).unwrap_or_default();
+    format!("{image}  command: {command}\n  directory: {}\n{start}{settings}{environment}", launch.directory)
 }

@@ -1,5 +1,5 @@
-//! The `neap` program: the command line, and under three of its commands, the server, the keeper, and what follows
-//! an application in an outside cluster.
+//! The `neap` program: the command line, and under four of its commands, the server, the keeper, a pod's courier,
+//! and what follows an application in an outside cluster.
 
 mod arguments;
 mod commands;
@@ -17,8 +17,9 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
+use neap_kube::courier;
 
-use crate::arguments::{Arguments, Command, ServerCommand};
+use crate::arguments::{Arguments, Command, Errand, ServerCommand};
 use crate::exit::Status;
 
 fn main() -> ExitCode {
@@ -49,6 +50,15 @@ fn dispatch(Arguments { command, output }: Arguments) -> Result<Status> {
         Command::Outside { order } => {
             block_on(async { neap_remote::run(&order).await.map(Status::Programs) })
         }
+        Command::Courier(errand) => block_on(async {
+            match errand {
+                Errand::Fetch => courier::fetch().await?,
+                Errand::Keep { outputs } => courier::keep(&outputs).await?,
+                Errand::Probe { addresses } => courier::probe(&addresses).await?,
+            }
+            Ok(Status::Done)
+        }),
+        Command::Doctor => block_on(commands::doctor::doctor(output)),
         Command::Info => block_on(commands::server::info(output)),
         Command::Tenancy(command) => block_on(commands::tenancy::dispatch(command, output)),
         Command::Server(mut server) => match server.command.take() {

@@ -196,6 +196,6 @@ fn local_room() -> Option<Room> {
     let home = Home::locate().ok().filter(|_| remote_url().is_none())?;
     let running = home.address().filter(|address| address.pid.is_some()).map(|address| address.size);
     let size = running
-        .unwrap_or_else(|| neap_server::local_node(&settings(&home.settings()).unwrap_or_default()).size);
-    Some(Room { largest: size.clone(), total: size })
+        .unwrap_or_else(|| neap_server::local_size(&settings(&home.settings()).unwrap_or_default()))?;
+    Some(Room { largest: size.clone(), total: size, ..Room::default() })
 }

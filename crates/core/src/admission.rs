@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use indexmap::IndexMap;
-use neap_model::{AttemptId, Identity, Plan, Run, SparkPlan};
+use neap_model::{AttemptId, Identity, Plan, PodId, Run, SparkPlan};
 use neap_spec::{
     Caller, Invalid, Manifest, Name, Overrides, Problem, Queue, QueuePath, Resources, RunId, State, TaskSize,
     Time, Uploads, limits,
@@ -12,7 +12,7 @@ use neap_spec::{
 use crate::catalog::{QueueDraft, fix_expiry};
 use crate::run::LiveRun;
 use crate::sizes::{self, Room};
-use crate::{Core, Platform, Refusal, launch};
+use crate::{Core, Platform, Refusal, launch, pods};
 
 #[derive(Clone, Debug)]
 pub enum Target {
@@ -36,6 +36,7 @@ pub struct Submission {
     pub is_attached: bool,
     /// For a History Server.
     pub replays: Option<AttemptId>,
+    pub guest: Option<PodId>,
 }
 
 impl Submission {
@@ -54,6 +55,7 @@ impl Submission {
             key: None,
             is_attached: false,
             replays: None,
+            guest: None,
         }
     }
 }
@@ -89,6 +91,14 @@ pub(crate) fn check(
         .map_or_else(|problem| (Vec::new(), vec![problem]), |lineage| (lineage, Vec::new()));
     let spark = platform.bind(manifest, caller).map_err(|unbound| problems.extend(unbound)).ok().flatten();
     let spark = spark.map(|spark| SparkPlan { quota: sizes::quota(&lineage, room), ..spark });
+    let fields: Vec<_> = manifest.tasks().into_iter().map(|(field, _)| field).collect();
+    for (task, field) in manifest.tasks_mut().into_iter().zip(fields) {
+        let fitted = match &room.kubernetes {
+            Some(kubernetes) => pods::fit(task, spark.as_ref(), kubernetes),
+            None => pods::refuse_containers(task),
+        };
+        problems.extend(fitted.err().map(|problem| problem.under(&field)));
+    }
     problems.extend(sizes::size_problems(manifest, &lineage, Some(room), spark.as_ref()));
     for (step, task) in manifest.tasks() {
         problems.extend(task.range_problems().map(|problem| problem.under(&step)));
@@ -153,7 +163,10 @@ impl Core {
         };
         workflow.range_problem().map_or(Ok(()), |problem| Err(refuse(problem)))?;
 
-        self.gate.check_entry(&queues.lineage(&workflow.queue).unwrap_or_default(), now)?;
+        let lineage = queues.lineage(&workflow.queue).unwrap_or_default();
+        self.gate.check_entry(&lineage, now)?;
+        let has_claims = workflow.steps.values().any(|step| step.task.has_claims());
+        let pools = if has_claims { self.pools_for_claims(&lineage).map_err(refuse)? } else { Vec::new() };
 
         let run = Run {
             id: RunId(self.last_run + 1),
@@ -169,9 +182,22 @@ impl Core {
         };
         let (caller, identity) = (submission.caller.clone(), submission.identity.clone());
         let spark = spark.map(|spark| Box::new(SparkPlan { replays: submission.replays, ..spark }));
-        let is_attached = submission.is_attached;
-        let plan =
-            Plan { workflow, params, uploads, caller, identity, ceiling, default_task, spark, is_attached };
+        let (is_attached, runs_in_pods, guest) =
+            (submission.is_attached, self.runs_in_pods(), submission.guest.clone().map(Box::new));
+        let plan = Plan {
+            workflow,
+            params,
+            uploads,
+            caller,
+            identity,
+            ceiling,
+            default_task,
+            spark,
+            is_attached,
+            runs_in_pods,
+            guest,
+            pools,
+        };
         match launch::oversized_step(&run, &plan) {
             Some((step, invalid)) => Err(refuse(invalid.at(manifest.step_field(step)))),
             None => Ok((run, plan)),

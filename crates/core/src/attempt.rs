@@ -1,10 +1,12 @@
 //! An attempt's life: admitted, started, perhaps told to stop, ended, and perhaps tried again.
 
-use neap_model::{Attempt, AttemptId, Ending, Node, Order, Phase, Session, Start, Stop};
+use neap_model::{Attempt, AttemptId, Ending, Order, Phase, Session, Start, Stop};
 use neap_sched::{HoldId, Outcome, Role};
 use neap_spec::{Cause, Name, Period, State, Time};
 
 use crate::booking::QUICK;
+use crate::cluster::Cluster;
+use crate::crew::Crew;
 use crate::run::LiveRun;
 use crate::{Outside, Timer};
 
@@ -15,6 +17,16 @@ const EVICTIONS: u32 = 100;
 pub(crate) struct LiveAttempt {
     pub record: Attempt,
     pub holds: Holds,
+    /// Of a driver on Kubernetes, until it is told to stop.
+    pub crew: Option<Box<Crew>>,
+}
+
+/// All that one task was granted.
+pub(crate) struct Grant {
+    position: usize,
+    node: Name,
+    hold: HoldId,
+    companions: Vec<(Name, HoldId)>,
 }
 
 /// On its node, and in an outside cluster.
@@ -88,40 +100,37 @@ impl LiveRun {
             evictions,
             node,
             session,
-            resources: self.steps[position].resources.clone(),
+            resources: self.steps[position].charge().clone(),
             devices: Default::default(),
             admitted_at: now,
             stop: None,
             phase: Phase::Admitted,
+            pod: self.plan.guest.clone(),
+            executor: None,
+            seats: Vec::new(),
         }
     }
 
-    /// The node and the holds of a grant, once all of it has come.
-    pub fn gather(&mut self, position: usize, node: Name, hold: HoldId) -> Option<(Name, Holds)> {
-        let Some(far) = &mut self.steps[position].far else {
-            return Some((node, Holds { here: hold, far: None }));
+    /// A grant, once all of it has come. `step` is that of one of its parts.
+    pub fn gather(&mut self, step: usize, node: Name, hold: HoldId) -> Option<Grant> {
+        let position = step % self.steps.len();
+        let Some(companions) = &mut self.steps[position].companions else {
+            return Some(Grant { position, node, hold, companions: Vec::new() });
         };
-        let Some((first_node, first)) = far.half.take() else {
-            far.half = Some((node, hold));
+        companions.gathered.push((step == position, node, hold));
+        if companions.gathered.len() <= companions.part.count as usize {
             return None;
-        };
-        Some(match node == far.node {
-            true => (first_node, Holds { here: first, far: Some(hold) }),
-            false => (node, Holds { here: hold, far: Some(first) }),
-        })
+        }
+        companions.gathered.sort_by_key(|(is_own, ..)| *is_own);
+        let mut companions: Vec<_> =
+            companions.gathered.drain(..).map(|(_, node, hold)| (node, hold)).collect();
+        companions.pop().map(|(node, hold)| Grant { position, node, hold, companions })
     }
 
     /// Uses room that the scheduler granted to a step.
-    pub fn admit(
-        &mut self,
-        position: usize,
-        role: Role,
-        node: &Node,
-        holds: Holds,
-        now: Time,
-        outside: &mut Outside,
-    ) {
-        let is_member = role == Role::Gang && holds.far.is_none();
+    pub fn admit(&mut self, role: Role, grant: Grant, cluster: &Cluster, now: Time, outside: &mut Outside) {
+        let Grant { position, node, hold, companions } = grant;
+        let is_member = role == Role::Gang && companions.is_empty();
         let next = if is_member {
             self.next_member(position)
         } else {
@@ -135,10 +144,10 @@ impl LiveRun {
         self.last_serial = self.last_serial.max(serial);
         let step = &mut self.steps[position];
         step.live += 1;
-        let devices = outside.devices.choose(node, &step.resources);
+        let devices = outside.devices.choose(cluster.nodes.get(&node), &step.resources);
         let attempt = Attempt {
             devices,
-            ..self.attempt(position, serial, next, (node.spec.name.clone(), node.session), now)
+            ..self.attempt(position, serial, next, (node.clone(), cluster.session(&node)), now)
         };
         if self.steps[position].state == State::Waiting {
             self.set_step_state(position, State::Running, outside);
@@ -154,11 +163,28 @@ impl LiveRun {
             &mut outside.effects.orders
         };
         orders.push(Order::Start(Box::new(self.launch(&attempt))));
-        outside.effects.changes.attempts.insert(attempt.id, attempt.clone());
-        self.track(attempt, holds, outside);
+        let id = attempt.id;
+        self.track_with(attempt, hold, companions, outside);
+        outside.effects.changes.attempts.insert(id, self.attempts[&serial].record.clone());
         self.renew_booking(serial, outside);
         if is_member {
             self.member_admitted(position, outside);
+        }
+    }
+
+    pub fn track_with(
+        &mut self,
+        record: Attempt,
+        here: HoldId,
+        companions: Vec<(Name, HoldId)>,
+        outside: &mut Outside,
+    ) {
+        let (serial, has_seats) = (record.id.serial, self.seat(record.step).is_some());
+        let has_crew = has_seats && record.executor.is_none() && record.stop.is_none();
+        let far = companions.first().filter(|_| !has_seats).map(|(_, hold)| *hold);
+        self.track(record, Holds { here, far }, outside);
+        if has_crew {
+            self.hire(serial, companions);
         }
     }
 
@@ -166,20 +192,21 @@ impl LiveRun {
         outside.devices.mark(&record, true);
         outside.timers.extend(self.attempt_deadline(&record));
         self.serials.extend(holds.all().map(|hold| (hold, record.id.serial)));
-        self.attempts.insert(record.id.serial, LiveAttempt { record, holds });
+        self.attempts.insert(record.id.serial, LiveAttempt { record, holds, crew: None });
     }
 
     /// Only now is the room free: a process that was told to stop may hold its memory for seconds.
+    /// With no `outcome`, the caller keeps the hold.
     pub fn untrack(
         &mut self,
         serial: u32,
-        outcome: Outcome,
+        outcome: Option<Outcome>,
         now: Time,
         outside: &mut Outside,
     ) -> Option<Attempt> {
-        let LiveAttempt { record, holds } = self.attempts.remove(&serial)?;
+        let LiveAttempt { record, holds, .. } = self.attempts.remove(&serial)?;
         self.attempt_deadline(&record).inspect(|deadline| _ = outside.timers.remove(deadline));
-        outside.scheduler.release(holds.here, outcome, now);
+        outcome.inspect(|outcome| outside.scheduler.release(holds.here, *outcome, now));
         holds.far.inspect(|hold| outside.scheduler.release(*hold, Outcome::Stopped, now));
         outside.devices.mark(&record, false);
         holds.all().for_each(|hold| _ = self.serials.remove(&hold));
@@ -187,12 +214,13 @@ impl LiveRun {
         Some(record)
     }
 
-    pub fn started(&mut self, serial: u32, start: Start, outside: &mut Outside) {
+    pub fn started(&mut self, serial: u32, start: Start, now: Time, outside: &mut Outside) {
         let attempt = self.attempts.get_mut(&serial).map(|attempt| &mut attempt.record);
         let Some(attempt) = attempt.filter(|attempt| attempt.phase == Phase::Admitted) else { return };
         attempt.phase = Phase::Running(start);
         outside.effects.changes.attempts.insert(attempt.id, attempt.clone());
         outside.timers.extend(self.attempt_deadline(&self.attempts[&serial].record));
+        self.expect_executors(serial, now, outside);
     }
 
     /// `grace` can only shorten the task's own.
@@ -204,7 +232,8 @@ impl LiveRun {
         grace: Option<Period>,
         outside: &mut Outside,
     ) {
-        let Some(LiveAttempt { record, holds }) = self.attempts.get_mut(&serial) else { return };
+        self.disband(serial, outside);
+        let Some(LiveAttempt { record, holds, .. }) = self.attempts.get_mut(&serial) else { return };
         let own = self.plan.workflow.step(record.step).1.task.grace();
         let grace = grace.map_or(own, |grace| grace.min(own));
         // The first reason stands, but a later order may hurry it.
@@ -222,7 +251,15 @@ impl LiveRun {
         if let (Some(Cause::Cancelled | Cause::Lost), Some(stop)) = (ending.cause, stop) {
             (ending.cause, ending.message) = (Some(stop.cause), stop.message.clone());
         }
-        let Some(mut attempt) = self.untrack(serial, outcome(&ending), now, outside) else { return };
+        let outcome = outcome(&ending);
+        if self.attempts.get(&serial).is_some_and(|attempt| attempt.record.executor.is_some()) {
+            return self.executor_ended(serial, ending, outcome, now, outside);
+        }
+        self.disband(serial, outside);
+        let Some(mut attempt) = self.untrack(serial, Some(outcome), now, outside) else { return };
+        if self.seat(attempt.step).is_some() {
+            self.stop_executors(serial, outside);
+        }
         ending.start = ending.start.or(attempt.start());
         self.steps[attempt.step].is_quick = ending.start.is_some() && now < attempt.admitted_at + QUICK;
         self.last_end = self.last_end.max(Some(ending.at));
@@ -252,7 +289,10 @@ impl LiveRun {
     }
 
     fn retry_time(&self, attempt: &Attempt, ending: &Ending, now: Time) -> Option<Time> {
-        if ending.state() == State::Succeeded || self.steps[attempt.step].is_abandoned {
+        if ending.state() == State::Succeeded
+            || self.steps[attempt.step].is_abandoned
+            || self.plan.guest.is_some()
+        {
             return None;
         }
         // What the first member to fail is given holds for the whole gang.
@@ -302,6 +342,7 @@ impl LiveRun {
     }
 
     fn attempt_deadline(&self, attempt: &Attempt) -> Option<(Time, Timer)> {
-        Some((attempt.start()?.at + self.task(attempt.step).timeout?, Timer::AttemptTimeout(attempt.id)))
+        let timeout = self.task(attempt.step).timeout.filter(|_| attempt.executor.is_none())?;
+        Some((attempt.start()?.at + timeout, Timer::AttemptTimeout(attempt.id)))
     }
 }

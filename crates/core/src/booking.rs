@@ -54,8 +54,8 @@ impl LiveRun {
         if step.booking.as_ref().is_some_and(is_open) {
             return;
         }
-        // A task's devices are chosen only with its grant.
-        let is_plain = step.gang.is_none() && step.far.is_none() && step.resources.named.is_empty();
+        // A task's devices are chosen only with its grant, and a pod is a named resource too.
+        let is_plain = step.gang.is_none() && step.companions.is_none() && step.resources.named.is_empty();
         let booking = (step.is_quick && is_plain && step.untried.len() > 1).then(|| Booking {
             first: AttemptId { run: self.record.id, serial: self.last_serial + 1 },
             step: position,
@@ -107,7 +107,7 @@ impl LiveRun {
             return self.ended(serial, neap_model::Ending::without_exit(stop.cause, None, now), now, outside);
         }
         let (position, index) = (attempt.step, attempt.index);
-        self.untrack(serial, neap_sched::Outcome::Stopped, now, outside);
+        self.untrack(serial, Some(neap_sched::Outcome::Stopped), now, outside);
         self.steps[position].due.push_back(Try::first(index));
         self.ask(position, 1, outside);
     }

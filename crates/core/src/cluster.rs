@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use neap_model::{Attempt, Devices, Node};
+use neap_model::{Attempt, Devices, KUBE_SCHEDULER, Node, PODS, Session};
 use neap_spec::{Limit, Name, Pool, Queue, QueuePath, Resources, Time, suggest};
 
 use crate::{Core, Refusal, Room};
@@ -11,11 +11,50 @@ use crate::{Core, Refusal, Room};
 pub(crate) struct Cluster {
     pub nodes: BTreeMap<Name, Node>,
     pub room: Room,
+    pub silent: BTreeMap<Name, Time>,
     /// What the scheduler was last told of each pool.
     open_pools: BTreeMap<Name, bool>,
     /// Queues that have expired, and cannot be removed yet.
     pub expired: BTreeSet<QueuePath>,
     pub review_at: Option<Time>,
+}
+
+impl Cluster {
+    pub fn session(&self, node: &Name) -> Session {
+        self.nodes.get(node).map(|node| node.session).unwrap_or_default()
+    }
+
+    pub fn is_open(&self, node: &Name) -> bool {
+        self.nodes.get(node).map_or(node.as_str() == KUBE_SCHEDULER, |node| !node.is_closed)
+    }
+
+    pub fn is_pool_open(&self, pool: &Name) -> bool {
+        self.open_pools.get(pool) == Some(&true)
+    }
+
+    fn count(&mut self, name: Option<&Name>) {
+        let Self { nodes, room, .. } = self;
+        if name.is_none() {
+            (room.largest, room.total) = Default::default();
+        }
+        let counted: Vec<_> = name.map_or_else(|| nodes.values().collect(), |name| vec![&nodes[name]]);
+        for size in counted.into_iter().map(whole) {
+            room.largest.widen(size);
+            room.total += size;
+        }
+    }
+}
+
+fn whole(node: &Node) -> &Resources {
+    node.whole.as_ref().unwrap_or(&node.spec.size)
+}
+
+/// Where the tasks are that hold quota alone.
+pub(crate) fn kube_scheduler(kubernetes: &neap_spec::Kubernetes) -> neap_spec::Node {
+    let named =
+        kubernetes.resources.keys().cloned().chain([Name::like(PODS)]).map(|name| (name, 1 << 40)).collect();
+    let size = Resources { named, ..crate::spark::BOUNDLESS };
+    neap_spec::Node { size, is_outside: true, ..neap_spec::Node::named(Name::like(KUBE_SCHEDULER)) }
 }
 
 /// The ids that live attempts hold, by node and resource.
@@ -24,7 +63,8 @@ pub(crate) struct DevicesInUse(BTreeSet<(Name, Name, String)>);
 
 impl DevicesInUse {
     /// Free ids for a task, and an empty list for each kind that it did not ask for, so that it uses none of those.
-    pub fn choose(&self, node: &Node, asked: &Resources) -> Devices {
+    pub fn choose(&self, node: Option<&Node>, asked: &Resources) -> Devices {
+        let Some(node) = node else { return Devices::new() };
         let choose = |(resource, ids): (&Name, &Vec<String>)| {
             let is_free =
                 |id: &&String| !self.0.contains(&(node.spec.name.clone(), resource.clone(), (*id).clone()));
@@ -46,24 +86,30 @@ impl DevicesInUse {
 impl Core {
     /// False until a runner has answered `Adopt`. Until then no size can be judged.
     pub fn knows_nodes(&self) -> bool {
-        !self.cluster.nodes.is_empty()
+        !self.cluster.nodes.is_empty() || self.runs_in_pods()
     }
 
     pub(crate) fn set_node(&mut self, node: Node) {
-        self.outside.scheduler.set_node(node.spec.clone());
-        let Cluster { nodes, room, .. } = &mut self.cluster;
-        let name = node.spec.name.clone();
-        let counted: Vec<_> = match nodes.insert(name.clone(), node) {
-            None => vec![&nodes[&name]],
-            Some(_) => {
-                *room = Room::default();
-                nodes.values().collect()
-            }
-        };
-        for node in counted {
-            room.largest.widen(&node.spec.size);
-            room.total += &node.spec.size;
+        // It was reported to an earlier core, and this one's `Adopt` has yet to be answered.
+        if node.whole.is_some() && !self.runs_in_pods() {
+            return;
         }
+        let (name, cluster) = (node.spec.name.clone(), &mut self.cluster);
+        self.outside.scheduler.set_node(node.spec.clone());
+        self.outside.scheduler.set_closed(&name, node.is_closed);
+        cluster.silent.remove(&name);
+        cluster.silent.extend(node.silent_since.map(|since| (name.clone(), since)));
+        match cluster.nodes.insert(name.clone(), node) {
+            None => cluster.count(Some(&name)),
+            Some(before) if whole(&before) != whole(&cluster.nodes[&name]) => cluster.count(None),
+            Some(_) => {}
+        }
+    }
+
+    pub(crate) fn remove_node(&mut self, name: &Name) {
+        self.outside.scheduler.remove_node(name);
+        (_, _) = (self.cluster.nodes.remove(name), self.cluster.silent.remove(name));
+        self.cluster.count(None);
     }
 
     /// A cordoned node takes no new tasks. With `drain`, its running ones are evicted too.
@@ -84,7 +130,13 @@ impl Core {
         self.outside.effects.changes.pools.insert(pool.name.clone(), Some(pool.clone()));
         self.cluster.open_pools.remove(&pool.name);
         self.catalog.pools.insert(pool.name.clone(), pool);
+        self.note_elastic_pools();
         self.review_catalog_soon();
+    }
+
+    pub(crate) fn note_elastic_pools(&mut self) {
+        let elastic = self.catalog.pools.values().filter(|pool| pool.elastic);
+        self.cluster.room.elastic_pools = elastic.map(|pool| pool.name.clone()).collect();
     }
 
     pub fn pool(&self, name: &Name) -> Result<&Pool, Refusal> {
@@ -105,6 +157,7 @@ impl Core {
         }
         self.catalog.pools.remove(name);
         self.cluster.open_pools.remove(name);
+        self.note_elastic_pools();
         self.outside.scheduler.remove_pool(name);
         self.outside.effects.changes.pools.insert(name.clone(), None);
         Ok(())

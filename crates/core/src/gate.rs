@@ -135,6 +135,7 @@ impl Core {
     pub(crate) fn take_in(&mut self, mut run: LiveRun) {
         let (id, queue) = (run.record.id, run.record.queue.clone());
         self.describe_clusters(&run.plan);
+        self.guests.extend(run.plan.guest.as_ref().map(|pod| (pod.uid.clone(), id)));
         let must_wait = self.gate.held.contains_key(&queue) || self.full_gate(&queue).is_some();
         run.held_at = (run.record.state == State::Waiting && must_wait).then(|| self.place_of(&run));
         if let Some((user, entry)) = run.held_at.clone() {
@@ -151,6 +152,11 @@ impl Core {
     pub(crate) fn let_out(&mut self, id: RunId) {
         let Some(run) = self.runs.remove(&id) else { return };
         self.outside.scheduler.close(id);
+        if let Some(pod) = run.plan.guest.as_deref() {
+            self.guests.remove(&pod.uid);
+            let refusal = || neap_model::Order::Refuse(pod.clone(), format!("its run, {id}, was cancelled"));
+            self.outside.effects.orders.extend((run.last_serial == 0).then(refusal));
+        }
         run.held_at.inspect(|(user, entry)| self.gate.unhold(&run.record.queue, user, *entry));
     }
 

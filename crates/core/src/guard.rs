@@ -62,7 +62,13 @@ impl Core {
         }
         self.require_secrets(manifest, &tenant)?;
         let has_servers_rights = is_owners && rights.is_owner();
-        let account = (!has_servers_rights).then(|| draft.account(queue, accounts)).transpose()?;
+        // A pod is a boundary by itself, and the owner's shell is on another machine.
+        if self.runs_in_pods() {
+            submission.caller = Caller::default();
+        }
+        let account = (!has_servers_rights && !self.runs_in_pods())
+            .then(|| draft.account(queue, accounts))
+            .transpose()?;
         if let Some(account) = &account {
             if !account.has_name() && manifest.tasks().iter().any(|(_, task)| task.spark.is_some()) {
                 return Err(Refusal::Conflict(format!(
@@ -72,7 +78,7 @@ impl Core {
             // The owner's shell is not for another's code to read.
             submission.caller = Caller::default();
         }
-        submission.identity = Identity { tenant, account };
+        submission.identity = Identity { tenant, account, is_owners: has_servers_rights };
         Ok(())
     }
 

@@ -82,6 +82,14 @@ impl Core {
                 break;
             }
         }
+        let pull_secrets = manifest.tasks().into_iter().filter_map(|(step, task)| {
+            Some(
+                self.missing_secret(tenant, task.pod.as_ref()?.pull_secret.as_ref()?)?
+                    .at(["pod", "pull_secret"])
+                    .under(&step),
+            )
+        });
+        problems.extend(pull_secrets.take(1));
         if problems.is_empty() { Ok(()) } else { Err(Refusal::Invalid(problems)) }
     }
 

@@ -11,6 +11,11 @@ use crate::attempt::Try;
 use crate::run::LiveRun;
 use crate::sizes::Sizing;
 
+/// Each member gets the list, so its cost grows with the square of this.
+const LISTED_PEERS: usize = 256;
+
+type Pair = (String, String);
+
 /// The values that templates and `NEAP_` variables carry.
 struct Values<'a> {
     plan: &'a Plan,
@@ -109,12 +114,14 @@ impl LiveRun {
         let users = env.clone().filter_map(|(name, value)| Some((name.clone(), values.fill(value.text()?))));
         let secret = |name: &Name| FullPath { queue: self.plan.identity.tenant.clone(), name: name.clone() };
         // Only the owner may hold more memory than is charged.
-        let charged = self.plan.identity.account.as_ref().map(|_| attempt.resources.memory);
+        let is_held =
+            self.plan.identity.account.is_some() || self.plan.runs_in_pods && !self.plan.identity.is_owners;
+        let charged = is_held.then_some(self.steps[attempt.step].resources.memory);
         let ours = [
             ("NEAP_STEP", name.to_string()),
             ("NEAP_COUNT", task.count().to_string()),
             ("NEAP_QUEUE", self.record.queue.to_string()),
-            ("NEAP_CPU", attempt.resources.cpu.to_string()),
+            ("NEAP_CPU", self.steps[attempt.step].resources.cpu.to_string()),
         ];
         let devices = attempt.devices.iter().flat_map(|(resource, ids)| {
             let ours = format!(
@@ -125,18 +132,25 @@ impl LiveRun {
             [ours].into_iter().chain(nvidias).map(|variable| (variable, ids.join(",")))
         });
         let uploads = task.sources().into_iter().filter_map(|(_, source)| self.plan.uploads.get(&source));
+        let (host, peers) = self.peers(attempt).unzip();
         Launch {
             attempt: attempt.id,
+            stamp: format!("{:05x}", self.record.created_at.0 & 0xfffff),
+            node: attempt.node.clone(),
+            step: attempt.step,
+            pod: attempt.pod.clone(),
+            host: host.flatten(),
             session: attempt.session,
             plan: self.plan.clone(),
             program: self.program(attempt, &values),
             env: users
                 .chain(values.variables())
                 .chain(devices)
+                .chain(peers.into_iter().flatten())
                 .chain(ours.map(|(name, value)| (name.into(), value)))
                 .collect(),
             secrets: env.filter_map(|(name, value)| Some((name.clone(), secret(value.secret()?)))).collect(),
-            resources: attempt.resources.clone(),
+            resources: self.steps[attempt.step].resources.clone(),
             memory_limit: task.memory.or(charged),
             grace: task.grace(),
             files: uploads.flatten().cloned().collect(),
@@ -145,7 +159,33 @@ impl LiveRun {
         }
     }
 
+    /// In a gang: the attempt's own host and domain if it is a pod, and the variables that name its fellows' hosts.
+    fn peers(&self, attempt: &Attempt) -> Option<(Option<Pair>, Vec<Pair>)> {
+        let gang = self.steps[attempt.step].gang?;
+        let host = |step: usize, index: u32| {
+            self.plan
+                .runs_in_pods
+                .then(|| (format!("s{step}-{index}"), format!("{}-gang-{gang}", self.record.id)))
+        };
+        let members = self.gangs[gang]
+            .steps
+            .iter()
+            .flat_map(|step| (0..self.task(*step).gang_members()).map(|index| (*step, index)));
+        let address = |(step, index)| {
+            host(step, index).map_or("localhost".into(), |(host, domain)| format!("{host}.{domain}"))
+        };
+        let addresses: Vec<_> = members.take(LISTED_PEERS + 1).map(address).collect();
+        let all = (addresses.len() <= LISTED_PEERS).then(|| ("NEAP_PEERS".into(), addresses.join(",")));
+        let leader = addresses.into_iter().next().map(|first| ("NEAP_LEADER".into(), first));
+        Some((host(attempt.step, attempt.index), leader.into_iter().chain(all).collect()))
+    }
+
     fn program(&self, attempt: &Attempt, values: &Values) -> Program {
+        match () {
+            _ if attempt.executor.is_some() => return Program::Executor,
+            _ if self.plan.guest.is_some() => return Program::Guest,
+            _ => {}
+        }
         let (name, step) = self.plan.workflow.step(attempt.step);
         if let Some(spark) = &step.task.spark {
             let (mut spark, sizing, Run { id, created_at, .. }) =

@@ -9,6 +9,7 @@ mod attempt;
 mod booking;
 mod catalog;
 mod cluster;
+mod crew;
 mod durations;
 mod gang;
 mod gate;
@@ -16,6 +17,7 @@ mod guard;
 mod identity;
 mod launch;
 mod lifecycle;
+mod pods;
 mod policy;
 mod restore;
 mod rights;
@@ -71,6 +73,9 @@ pub struct Core {
     gate: gate::Gate,
     policy: Arc<Policy>,
     runs: BTreeMap<RunId, LiveRun>,
+    /// The runs that stand for pods, by UID.
+    guests: BTreeMap<String, RunId>,
+    wishes: pods::Wishes,
     last_run: u64,
     outside: Outside,
 }
@@ -90,8 +95,17 @@ struct Outside {
 enum Timer {
     RunTimeout(RunId),
     AttemptTimeout(AttemptId),
-    Retry { run: RunId, step: usize, index: u32 },
-    GangRetry { run: RunId, gang: usize },
+    Retry {
+        run: RunId,
+        step: usize,
+        index: u32,
+    },
+    GangRetry {
+        run: RunId,
+        gang: usize,
+    },
+    /// A look at a driver's executors, which may find nothing to do.
+    Crew(AttemptId),
 }
 
 impl Core {
@@ -116,7 +130,10 @@ impl Core {
     /// When `settle` must next be called, if nothing else happens first.
     pub fn next_timer(&self) -> Option<Time> {
         let own = self.outside.timers.first().map(|(at, _)| *at);
-        [own, self.cluster.review_at, self.outside.scheduler.next_timer()].into_iter().flatten().min()
+        [own, self.cluster.review_at, self.wishes.due, self.outside.scheduler.next_timer()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// What has changed since the effects were last taken.

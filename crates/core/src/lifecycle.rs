@@ -16,11 +16,23 @@ impl Core {
     pub fn report(&mut self, report: Report, now: Time) {
         match report {
             Report::Node(node) => self.set_node(node),
+            Report::NodeGone(name) => self.remove_node(&name),
+            Report::Kubernetes(kubernetes, nodes) => self.use_kubernetes(kubernetes, nodes, now),
+            Report::Created(id, pod, size) => {
+                self.change(id.run, |run, outside| run.pod_created(id.serial, pod, &size, outside))
+            }
+            Report::Applies(applicant) => self.applies(*applicant, now),
+            Report::Withdrew(applicant) => self.withdrew(&applicant, now),
             Report::Started(id, start) => {
-                self.change(id.run, |run, outside| run.started(id.serial, start, outside))
+                self.change(id.run, |run, outside| run.started(id.serial, start, now, outside))
             }
             Report::Ended(id, ending) => {
-                self.change(id.run, |run, outside| run.ended(id.serial, ending, now, outside));
+                self.change(id.run, |run, outside| {
+                    if ending.cause == Some(Cause::Cancelled) && run.is_unstopped_guest() {
+                        run.stop(Cause::Cancelled, now, outside);
+                    }
+                    run.ended(id.serial, ending, now, outside)
+                });
                 self.outside.effects.orders.push(Order::Release(id));
             }
             Report::NeverStarted(id) => {
@@ -61,6 +73,7 @@ impl Core {
                 Timer::GangRetry { run, gang } => {
                     self.change(run, |run, outside| run.retry_gang(gang, outside))
                 }
+                Timer::Crew(driver) => self.tend_crew(driver, now),
                 Timer::Retry { run, step, index } => {
                     self.change(run, |run, outside| run.retry(step, index, outside))
                 }
@@ -75,6 +88,7 @@ impl Core {
         let has_gang = decisions.iter().any(|decision| matches!(decision, Decision::Start { ticket, .. } if ticket.role == neap_sched::Role::Gang));
         let has_more = has_gang || decisions.len() >= GRANTS_IN_A_PASS;
         decisions.into_iter().for_each(|decision| self.carry_out(decision, now));
+        self.wish(now);
         has_more
     }
 
@@ -83,9 +97,18 @@ impl Core {
             Decision::Start { ticket, step, node, hold } => {
                 let run =
                     self.runs.get_mut(&ticket.run).expect("a run withdraws its requests before it ends");
-                let Some((node, holds)) = run.gather(step, node, hold) else { return };
+                if let Some(driver) = run.driver_of(ticket) {
+                    run.executor_granted(
+                        driver,
+                        (self.cluster.session(&node), node, hold),
+                        now,
+                        &mut self.outside,
+                    );
+                    return;
+                }
+                let Some(grant) = run.gather(step, node, hold) else { return };
                 let before = Counts::of(run);
-                run.admit(step, ticket.role, &self.cluster.nodes[&node], holds, now, &mut self.outside);
+                run.admit(ticket.role, grant, &self.cluster, now, &mut self.outside);
                 self.gate.recount(&run.record.queue, before, Counts::of(run));
             }
             Decision::Evict { run, hold, grace, reason } => self.change(run, |run, outside| {

@@ -7,7 +7,6 @@ use neap_model::{Attempt, Booking, Order, RunHistory, Snapshot, Wanted};
 use neap_sched::{Part, Running};
 use neap_spec::{Cause, Name, Queue, State};
 
-use crate::attempt::Holds;
 use crate::gang::Round;
 use crate::run::LiveRun;
 use crate::{Catalog, Core, Outside, Policy};
@@ -33,10 +32,21 @@ impl Core {
         for definition in snapshot.definitions {
             catalog.definitions.extend(definition.manifest.path().map(|path| (path, Arc::new(definition))));
         }
-        let (cluster, gate, runs) = Default::default();
+        let (cluster, gate, runs, guests, wishes) = Default::default();
         let policy = Policy::restore(snapshot.tenancy, &catalog);
-        let mut core = Self { catalog, policy, cluster, gate, runs, last_run: snapshot.last_run, outside };
+        let mut core = Self {
+            catalog,
+            policy,
+            cluster,
+            gate,
+            runs,
+            guests,
+            wishes,
+            last_run: snapshot.last_run,
+            outside,
+        };
         core.review_catalog_soon();
+        core.note_elastic_pools();
 
         // Those that have started come first, since they count against `max_running_runs` whatever it is now.
         let (started, waiting): (Vec<_>, Vec<_>) =
@@ -78,10 +88,9 @@ impl LiveRun {
         }
 
         let mut latest = BTreeMap::new();
-        history
-            .attempts
-            .into_iter()
-            .for_each(|attempt| _ = latest.insert((attempt.step, attempt.index), attempt));
+        let (executors, tries): (Vec<_>, Vec<_>) =
+            history.attempts.into_iter().partition(|attempt| attempt.executor.is_some());
+        tries.into_iter().for_each(|attempt| _ = latest.insert((attempt.step, attempt.index), attempt));
         for attempt in latest.values() {
             match run.gang_of(attempt) {
                 Some(gang) => {
@@ -104,7 +113,8 @@ impl LiveRun {
             (was_stopped_for_another, attempt.ending().map(|ending| ending.at))
         });
         ended.iter().for_each(|attempt| run.account_for(attempt, outside));
-        let recorded = live.into_iter().map(|attempt| (attempt, false));
+        let executors = executors.into_iter().filter(|executor| executor.ending().is_none());
+        let recorded = live.into_iter().chain(executors).map(|attempt| (attempt, false));
         let live: Vec<_> = recorded.chain(in_doubt.into_iter().map(|attempt| (attempt, true))).collect();
         live.iter().for_each(|(attempt, _)| run.steps[attempt.step].live += 1);
         outside.timers.extend(run.run_deadline());
@@ -112,12 +122,17 @@ impl LiveRun {
     }
 
     fn adopt(&mut self, attempt: Attempt, is_in_doubt: bool, outside: &mut Outside) -> Wanted {
+        let driver =
+            attempt.executor.as_ref().filter(|executor| !executor.is_seated).map(|executor| executor.driver);
+        let ticket = match (driver, self.gang_of(&attempt)) {
+            (Some(driver), _) => self.crew_ticket(driver, attempt.step),
+            (_, Some(gang)) => self.gang_ticket(gang),
+            _ => self.ticket(attempt.step),
+        };
         let mut adopt = |node: &Name, part: Part| {
             let hold = outside.scheduler.adopt(Running {
-                ticket: self
-                    .gang_of(&attempt)
-                    .map_or(self.ticket(attempt.step), |gang| self.gang_ticket(gang)),
-                step: attempt.step,
+                ticket,
+                step: part.step,
                 node: node.clone(),
                 resources: part.resources,
                 placement: part.placement,
@@ -127,16 +142,24 @@ impl LiveRun {
             attempt.stop.iter().for_each(|_| outside.scheduler.mark_leaving(hold));
             hold
         };
-        let here =
-            adopt(&attempt.node, Part { resources: attempt.resources.clone(), ..self.part(attempt.step, 1) });
-        let far = self.steps[attempt.step].far.as_ref().map(|far| adopt(&far.node, far.part.clone()));
-        let holds = Holds { here, far };
+        let companion = self.steps[attempt.step].companions.as_ref().map(|companions| &companions.part);
+        let own = companion
+            .filter(|_| attempt.executor.is_some())
+            .cloned()
+            .unwrap_or_else(|| self.part(attempt.step, 1));
+        let here = adopt(&attempt.node, Part { resources: attempt.resources.clone(), ..own });
+        let companions = companion.map_or_else(Vec::new, |part| {
+            let far = part.placement.as_ref().and_then(|placement| placement.nodes.outside.clone());
+            let nodes =
+                if self.seat(attempt.step).is_some() { attempt.seats.clone() } else { Vec::from_iter(far) };
+            nodes.into_iter().map(|node| (node.clone(), adopt(&node, part.clone()))).collect()
+        });
         let wanted = Wanted {
             launch: self.launch(&attempt),
             stop: attempt.stop.as_ref().map(|stop| stop.grace),
             is_in_doubt,
         };
-        self.track(attempt, holds, outside);
+        self.track_with(attempt, here, companions, outside);
         wanted
     }
 }

@@ -6,14 +6,14 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
-use neap_model::{AttemptId, Booking, Input, Plan, Run};
+use neap_model::{AttemptId, Booking, Input, KUBE_SCHEDULER, Plan, Run};
 use neap_sched::{HoldId, Job, Part, Request, Role, Ticket};
-use neap_spec::{Cause, Cluster, Graph, Name, NodeRules, Period, Placement, Resources, State, Task, Time};
+use neap_spec::{Cause, Graph, Name, NodeRules, Period, Placement, Resources, State, Task, Time};
 
 use crate::attempt::{LiveAttempt, Try};
 use crate::durations::{self, Durations};
 use crate::gang::LiveGang;
-use crate::sizes::Sizing;
+use crate::sizes::{Size, Sizing};
 use crate::spark::outside_node;
 use crate::{Outside, Timer, sizes};
 
@@ -42,6 +42,9 @@ pub(crate) struct LiveRun {
 pub(crate) struct LiveStep {
     pub state: State,
     pub resources: Resources,
+    /// What its pods came to, if admission made them larger.
+    pub enlarged: Option<Box<Resources>>,
+    pub placement: Option<Arc<Placement>>,
     pub duration_key: u64,
     /// The longest path from its start to the run's end.
     pub remaining: Period,
@@ -68,27 +71,35 @@ pub(crate) struct LiveStep {
     /// The latest of its tasks to end was over at once.
     pub is_quick: bool,
     pub booking: Option<Booking>,
-    pub far: Option<Box<Far>>,
+    pub companions: Option<Box<Companions>>,
 }
 
-/// What each task of a step holds in an outside cluster. To the scheduler, that and the task are a gang of two.
-pub(crate) struct Far {
-    pub node: Name,
+/// What each task of a step holds beside its own room: its share of an outside cluster, or seats for its executors.
+/// To the scheduler, those and the task are a gang, and their part is a step that comes after the run's own.
+pub(crate) struct Companions {
     pub part: Part,
-    /// The half of a grant that has come first.
-    pub half: Option<(Name, HoldId)>,
+    pub are_seats: bool,
+    /// The pieces of a grant that have come so far, each with whether it is the task's own.
+    pub gathered: Vec<(bool, Name, HoldId)>,
 }
 
-impl Far {
-    fn new(step: usize, resources: Resources, cluster: Option<&Cluster>) -> Box<Self> {
-        let node = outside_node(cluster).name;
-        let nodes = NodeRules { outside: Some(node.clone()), ..NodeRules::default() };
-        let placement = Some(Placement { nodes, ..Placement::default() }.into());
-        Box::new(Self { node, part: Part { step, count: 1, resources, placement }, half: None })
+impl Companions {
+    fn new(part: Part, are_seats: bool) -> Box<Self> {
+        Box::new(Self { part, are_seats, gathered: Vec::new() })
     }
 }
 
+fn only_at(node: Name) -> Option<Arc<Placement>> {
+    let nodes = NodeRules { outside: Some(node), ..NodeRules::default() };
+    Some(Placement { nodes, ..Placement::default() }.into())
+}
+
 impl LiveStep {
+    /// What each of its tasks asks for.
+    pub fn charge(&self) -> &Resources {
+        self.enlarged.as_deref().unwrap_or(&self.resources)
+    }
+
     /// Tasks that wait only for room, a gang's members aside.
     pub fn wanting(&self) -> u32 {
         (self.untried.len() + self.due.len()) as u32
@@ -103,11 +114,26 @@ impl LiveRun {
         let paths = graph.longest_paths(|position| durations.estimate(keys[position]).unwrap_or(USUAL_STEP));
         let sizing = Sizing::of(&plan);
         let step = |(position, step): (usize, &neap_spec::Step)| {
-            let (resources, outside) = sizes::size(&step.task, sizing).unwrap_or_default();
-            let cluster = step.task.spark.as_ref().and_then(|spark| sizing.cluster(spark));
-            LiveStep {
+            let Size { here, outside, crew } = sizes::size(&step.task, sizing).unwrap_or_default();
+            let placement = match step.task.has_claims() {
+                true => only_at(Name::like(KUBE_SCHEDULER)),
+                false => step.task.placement.clone(),
+            };
+            let part = |count, resources, placement| Part {
+                step: workflow.steps.len() + position,
+                count,
                 resources,
-                far: outside.map(|resources| Far::new(position, resources, cluster)),
+                placement,
+            };
+            let cluster = step.task.spark.as_ref().and_then(|spark| sizing.cluster(spark));
+            let far = outside
+                .map(|share| Companions::new(part(1, share, only_at(outside_node(cluster).name)), false));
+            let seats =
+                crew.map(|crew| Companions::new(part(crew.least, crew.each, placement.clone()), true));
+            LiveStep {
+                resources: here,
+                companions: far.or(seats),
+                placement,
                 duration_key: keys[position],
                 remaining: paths[position],
                 unmet: graph.before(position).len(),
@@ -171,7 +197,7 @@ impl LiveRun {
     pub fn ticket(&self, position: usize) -> Ticket {
         let role = match &self.steps[position] {
             LiveStep { gang: Some(gang), .. } => Role::Elastic { gang: self.gangs[*gang].steps[0] },
-            LiveStep { far: Some(_), .. } => Role::Gang,
+            LiveStep { companions: Some(_), .. } => Role::Gang,
             _ => Role::Single,
         };
         Ticket { run: self.record.id, step: position, role }
@@ -181,8 +207,8 @@ impl LiveRun {
         Part {
             step: position,
             count,
-            resources: self.steps[position].resources.clone(),
-            placement: self.task(position).placement.clone(),
+            resources: self.steps[position].charge().clone(),
+            placement: self.steps[position].placement.clone(),
         }
     }
 
@@ -197,10 +223,10 @@ impl LiveRun {
     }
 
     pub fn request(&self, position: usize, tasks: u32, durations: &Durations) -> Request {
-        let LiveStep { far, remaining, .. } = &self.steps[position];
-        let parts = far.as_ref().map_or_else(
+        let LiveStep { companions, remaining, .. } = &self.steps[position];
+        let parts = companions.as_ref().map_or_else(
             || vec![self.part(position, tasks)],
-            |far| vec![self.part(position, 1), far.part.clone()],
+            |companions| vec![self.part(position, 1), companions.part.clone()],
         );
         let remaining = *remaining;
         Request {
@@ -217,7 +243,7 @@ impl LiveRun {
         let follows_gang = step.gang.is_none_or(|gang| self.gangs[gang].allows_elastic());
         if tasks > 0 && step.unmet == 0 && follows_gang && !step.is_abandoned && self.held_at.is_none() {
             // A request for a gang is for one grant.
-            for _ in 0..if step.far.is_some() { tasks } else { 1 } {
+            for _ in 0..if step.companions.is_some() { tasks } else { 1 } {
                 outside.scheduler.ask(self.request(position, tasks, &outside.durations));
             }
         }

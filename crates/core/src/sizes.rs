@@ -1,11 +1,14 @@
 //! What a task holds, and whether it ever could.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use neap_model::{Plan, SparkPlan, StoredRuntime};
+use neap_model::{PODS, Plan, SparkPlan, StoredRuntime};
+use neap_spark::pods::Crew;
 use neap_spark::{Application, Context};
 use neap_spec::{
-    Cluster, Cpu, Invalid, Manifest, Memory, Problem, Queue, Resources, Spark, Task, TaskSize, limits,
+    Cluster, Cpu, Invalid, Kubernetes, Manifest, Memory, Name, Problem, Queue, Resources, Spark, Task,
+    TaskSize, limits,
 };
 
 use crate::spark::{BOUNDLESS, outside_node};
@@ -13,12 +16,46 @@ use crate::spark::{BOUNDLESS, outside_node};
 /// Charged for each CPU of a task that states no memory, in a queue that has no default.
 const MEMORY_PER_CPU: Memory = Memory::mib(256);
 
+/// What a node that has yet to come is taken to have at least.
+const USUAL_NODE: Resources = Resources::new(Cpu::cores(4), Memory::mib(8192));
+
 /// The size of the cluster.
 #[derive(Clone, Debug, Default)]
 pub struct Room {
     /// The most that any node has of each resource.
     pub largest: Resources,
     pub total: Resources,
+    /// If tasks are pods.
+    pub kubernetes: Option<Arc<Kubernetes>>,
+    pub elastic_pools: BTreeSet<Name>,
+}
+
+impl Room {
+    /// Whether nodes may yet come, of sizes that nobody can tell.
+    fn may_grow(&self, lineage: &[&Queue]) -> bool {
+        let pools = lineage.iter().map(|queue| &queue.pools).find(|pools| !pools.is_empty());
+        let is_elastic = pools.into_iter().flatten().any(|pool| self.elastic_pools.contains(pool));
+        self.kubernetes.is_some() && (is_elastic || self.total.cpu == Cpu(0))
+    }
+}
+
+/// What a task holds.
+#[derive(Default)]
+pub(crate) struct Size {
+    pub here: Resources,
+    /// In an outside cluster.
+    pub outside: Option<Resources>,
+    pub crew: Option<Crew>,
+}
+
+impl Size {
+    /// The least with which it can run.
+    fn least(&self) -> Resources {
+        let mut least = self.here.clone();
+        self.outside.iter().for_each(|outside| least += outside);
+        self.crew.iter().for_each(|crew| least += &crew.each.times(crew.least));
+        least
+    }
 }
 
 /// What a task's size depends on, beside itself.
@@ -27,11 +64,17 @@ pub(crate) struct Sizing<'a> {
     ceiling: &'a Resources,
     default: TaskSize,
     spark: Option<&'a SparkPlan>,
+    is_pod: bool,
 }
 
 impl<'a> Sizing<'a> {
     pub fn of(plan: &'a Plan) -> Self {
-        Self { ceiling: &plan.ceiling, default: plan.default_task, spark: plan.spark.as_deref() }
+        Self {
+            ceiling: &plan.ceiling,
+            default: plan.default_task,
+            spark: plan.spark.as_deref(),
+            is_pod: plan.runs_in_pods,
+        }
     }
 
     pub fn runtime(self, spark: &Spark) -> Option<&'a Arc<StoredRuntime>> {
@@ -45,35 +88,40 @@ impl<'a> Sizing<'a> {
     pub fn application(self, task: &Task, spark: &Spark) -> Result<Application, Problem> {
         let (runtime, cluster) = (self.runtime(spark).map(|runtime| &runtime.spec), self.cluster(spark));
         let quota = self.spark.map(|spark| spark.quota).unwrap_or_default();
-        Application::of(task, spark, Context { runtime, cluster, ceiling: self.ceiling, quota })
+        Application::of(
+            task,
+            spark,
+            Context { runtime, cluster, ceiling: self.ceiling, quota, is_pod: self.is_pod },
+        )
     }
 }
 
-/// What a task holds on its node, and what in an outside cluster.
-pub(crate) fn size(task: &Task, sizing: Sizing) -> Result<(Resources, Option<Resources>), Problem> {
-    if let Some(spark) = &task.spark {
-        return sizing.application(task, spark).map(|application| (application.here, application.outside));
+pub(crate) fn size(task: &Task, sizing: Sizing) -> Result<Size, Problem> {
+    let mut size = match &task.spark {
+        Some(spark) => sizing
+            .application(task, spark)
+            .map(|Application { here, outside, crew, .. }| Size { here, outside, crew })?,
+        None => Size { here: size_of_command(task, sizing), ..Size::default() },
+    };
+    for pod in [&mut size.here].into_iter().chain(size.crew.as_mut().map(|crew| &mut crew.each)) {
+        task.sidecars.values().for_each(|sidecar| *pod += &sidecar.size());
+        pod.named.extend(sizing.is_pod.then(|| (Name::like(PODS), 1)));
     }
+    Ok(size)
+}
+
+fn size_of_command(task: &Task, sizing: Sizing) -> Resources {
     let Sizing { ceiling, default, .. } = sizing;
     let cpu = task.cpu.or(default.cpu).unwrap_or(Cpu::cores(1));
     let usual = Memory((MEMORY_PER_CPU.0 / 1024).saturating_mul(cpu.0) / 1000 * 1024)
         .min(ceiling.memory)
         .max(Memory(1));
-    Ok((
-        Resources {
-            cpu,
-            memory: task.memory.or(default.memory).unwrap_or(usual),
-            named: task.resources.clone(),
-        },
-        None,
-    ))
+    Resources { cpu, memory: task.memory.or(default.memory).unwrap_or(usual), named: task.resources.clone() }
 }
 
 /// What each task of a planned step is charged.
 pub fn task_size(task: &Task, plan: &Plan) -> Resources {
-    let (mut here, outside) = size(task, Sizing::of(plan)).unwrap_or_default();
-    here += &outside.unwrap_or_default();
-    here
+    size(task, Sizing::of(plan)).unwrap_or_default().least()
 }
 
 pub(crate) fn default_task(lineage: &[&Queue]) -> TaskSize {
@@ -120,7 +168,11 @@ pub(crate) fn quota(lineage: &[&Queue], room: &Room) -> TaskSize {
 
 /// The most that one task can get.
 pub(crate) fn ceiling(lineage: &[&Queue], room: &Room) -> Resources {
-    bounds(lineage, &room.total, &room.total).into_iter().fold(room.largest.clone(), narrow)
+    let (mut largest, mut total) = (room.largest.clone(), room.total.clone());
+    if room.may_grow(lineage) {
+        [&mut largest, &mut total].into_iter().for_each(|size| size.widen(&USUAL_NODE));
+    }
+    bounds(lineage, &total, &total).into_iter().fold(largest, narrow)
 }
 
 fn beyond_a_queue<'a>(
@@ -145,28 +197,36 @@ pub fn size_problems(
     spark: Option<&SparkPlan>,
 ) -> Vec<Problem> {
     let tasks = manifest.tasks();
-    let room = room.cloned().unwrap_or_else(|| {
-        let named =
-            tasks.iter().flat_map(|(_, task)| task.resources.keys()).map(|name| (name.clone(), 1 << 50));
-        let boundless = Resources { cpu: Cpu(1 << 60), memory: Memory(1 << 60), named: named.collect() };
-        Room { largest: boundless.clone(), total: boundless }
+    let is_pod = room.is_some_and(|room| room.kubernetes.is_some());
+    let room = room.filter(|room| !room.may_grow(lineage)).cloned().unwrap_or_else(|| {
+        let named = tasks
+            .iter()
+            .flat_map(|(_, task)| task.resources.keys().cloned())
+            .chain([PODS, "gpu"].map(Name::like));
+        let boundless = Resources {
+            cpu: Cpu(1 << 60),
+            memory: Memory(1 << 60),
+            named: named.map(|name| (name, 1 << 50)).collect(),
+        };
+        Room { largest: boundless.clone(), total: boundless, ..Room::default() }
     });
     let (bounds, ceiling) = (bounds(lineage, &room.total, &boundless(&room)), ceiling(lineage, &room));
-    let sizing = Sizing { ceiling: &ceiling, default: default_task(lineage), spark };
+    let sizing = Sizing { ceiling: &ceiling, default: default_task(lineage), spark, is_pod };
     let of_task = |task: &Task| {
         let cluster = task.spark.as_ref().map(|spark| (spark.cluster.is_some(), sizing.cluster(spark)));
-        let (mut asked, outside) = match (size(task, sizing), cluster) {
+        let size = match (size(task, sizing), cluster) {
             // Only a server knows its clusters.
             (_, Some((true, None))) => return None,
             (Ok(size), _) => size,
             (Err(problem), _) => return Some(problem),
         };
         let beyond_cluster = cluster.and_then(|(_, cluster)| {
-            let (_, asked, most) = outside.as_ref()?.excess(&outside_node(cluster).size)?;
+            let (_, asked, most) = size.outside.as_ref()?.excess(&outside_node(cluster).size)?;
             let message = format!("the cluster could never hold {asked}: its `max` is {most}");
             Some(Invalid::new(message).hint("ask for fewer or smaller executors").at(["spark"]))
         });
-        let beyond_nodes = asked.excess(&room.largest).map(|(field, asked, most)| {
+        let mut pods = [&size.here].into_iter().chain(size.crew.as_ref().map(|crew| &crew.each));
+        let beyond_nodes = pods.find_map(|pod| pod.excess(&room.largest)).map(|(field, asked, most)| {
             let is_unknown = task
                 .resources
                 .keys()
@@ -182,8 +242,19 @@ pub fn size_problems(
                 .hint(hint)
                 .at([field])
         });
-        asked += &outside.unwrap_or_default();
-        beyond_nodes.or(beyond_cluster).or_else(|| beyond_a_queue(&asked, "", bounds.iter()))
+        let beyond_all = size.crew.as_ref().and_then(|_| {
+            let (least, hint) =
+                (size.least(), "ask for fewer or smaller executors, or give `executors` a lower `min`");
+            let (_, asked, most) = least.excess(&room.total)?;
+            let message = format!(
+                "the driver and its first executors need {asked} at once, and the nodes have {most} together"
+            );
+            Some(Invalid::new(message).hint(hint).at(["spark"]))
+        });
+        beyond_nodes
+            .or(beyond_cluster)
+            .or(beyond_all)
+            .or_else(|| beyond_a_queue(&size.least(), "", bounds.iter()))
     };
     let mut problems: Vec<_> = tasks
         .iter()
@@ -194,7 +265,7 @@ pub fn size_problems(
     let of_gang = |gang: Vec<usize>| {
         let mut asked = Resources::default();
         for (_, task) in gang.iter().map(|step| &tasks[*step]) {
-            asked += &size(task, sizing).ok()?.0.times(task.gang_members());
+            asked += &size(task, sizing).ok()?.here.times(task.gang_members());
         }
         let beyond_nodes = asked.excess(&room.total).map(|(_, asked, most)| {
             let invalid =

@@ -266,6 +266,7 @@ pub fn replay(
             HISTORY_IDLE_SECONDS.to_string(),
         ],
         conf: conf.filter(|(name, _)| name.starts_with("spark.hadoop.")).collect(),
+        master: Some(Master::Local { threads: Some(1), tries: None }),
         version: spark.version.clone(),
         runtime: spark.runtime.clone(),
         ..Spark::default()
@@ -283,7 +284,14 @@ pub fn replay(
         priority: 0,
         params: plan.workflow.params.clone(),
         // It is idle nearly all the time, and must not keep a whole core from real work.
-        task: Task { spark: Some(history.into()), cpu: Some(Cpu(1)), env, ..Task::default() },
+        task: Task {
+            spark: Some(history.into()),
+            cpu: Some(Cpu(1)),
+            env,
+            image: task.image.clone(),
+            pod: task.pod.clone(),
+            ..Task::default()
+        },
     };
     Some(Submission {
         identity: plan.identity.clone(),

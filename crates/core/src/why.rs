@@ -3,11 +3,12 @@
 use std::fmt;
 use std::sync::Arc;
 
-use neap_model::{Plan, Run};
+use neap_model::{Attempt, Plan, Run};
 use neap_sched::{Blocked, Explanation, Holder, Job, Rejection, Ticket};
 use neap_spec::{Name, Period, QueuePath, Resources, RunId, Time};
 
 use crate::Core;
+use crate::attempt::LiveAttempt;
 use crate::gang::Round;
 use crate::run::LiveRun;
 
@@ -36,6 +37,13 @@ pub enum Waiting {
     },
     /// Elastic tasks, or a gang whose last round is still being stopped.
     Gang,
+    /// One of its tasks is on a node that has stopped answering.
+    Silent {
+        node: Name,
+        since: Time,
+    },
+    /// A driver's executors above its least.
+    Executors(Blocked),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -73,12 +81,41 @@ impl Core {
             };
             Some(self.step_wait(run.plan.workflow.step(position).0.clone(), tasks, waiting, explanation))
         };
-        (0..run.steps.len()).filter_map(explain).collect()
+        let mut waits: Vec<_> = (0..run.steps.len()).filter_map(explain).collect();
+        let of_live = run.attempts.values().filter_map(|LiveAttempt { record, crew, .. }| {
+            let ticket = run.crew_ticket(record.id.serial, record.step);
+            let executors = || {
+                Some((
+                    crew.as_ref()?.waiting(),
+                    Waiting::Executors(scheduler.blocked(ticket)?),
+                    scheduler.explain(ticket),
+                ))
+            };
+            let (tasks, waiting, explanation) =
+                self.silence(record).map(|waiting| (1, waiting, None)).or_else(executors)?;
+            Some(self.step_wait(record.step_name.clone(), tasks, waiting, explanation))
+        });
+        waits.extend(of_live.take(EXPLAINED));
+        waits
     }
 
-    /// Why a run has nothing running, if so.
+    fn silence(&self, attempt: &Attempt) -> Option<Waiting> {
+        self.cluster
+            .silent
+            .get(&attempt.node)
+            .map(|since| Waiting::Silent { node: attempt.node.clone(), since: *since })
+    }
+
+    /// Why a run has nothing running, if so, or why it may be that it has not.
     pub fn why_idle(&self, id: RunId, now: Time) -> Option<Waiting> {
-        let run = self.runs.get(&id).filter(|run| run.attempts.is_empty())?;
+        let run = self.runs.get(&id)?;
+        if !run.attempts.is_empty() {
+            return run
+                .attempts
+                .values()
+                .take_while(|_| !self.cluster.silent.is_empty())
+                .find_map(|one| self.silence(&one.record));
+        }
         let mut ready = (0..run.steps.len()).filter(|step| run.steps[*step].unmet == 0);
         ready.find_map(|step| match self.wait_of(run, step, now)?.1 {
             Wait::Known(waiting) => Some(waiting),
@@ -187,7 +224,8 @@ impl Core {
 impl LiveRun {
     /// A task and its share of an outside cluster are no gang to the user.
     fn waiting(&self, position: usize, blocked: Blocked) -> Waiting {
-        match (&self.steps[position].far, blocked) {
+        let far = self.steps[position].companions.as_ref().filter(|companions| !companions.are_seats);
+        match (far, blocked) {
             (Some(far), Blocked::Nodes { asked, .. }) if asked == far.part.resources => {
                 Waiting::Cluster { asked }
             }
@@ -203,7 +241,12 @@ impl Waiting {
     /// What would help.
     pub fn hint(&self) -> Option<String> {
         let blocked = match self {
-            Self::Room(blocked) => blocked,
+            Self::Room(blocked) | Self::Executors(blocked) => blocked,
+            Self::Silent { node, .. } => {
+                return Some(format!(
+                    "if it is dead, run `kubectl taint node {node} node.kubernetes.io/out-of-service=:NoExecute` or delete it; `on_lost: replace` does not wait"
+                ));
+            }
             Self::RunLimit { .. } => {
                 return Some("runs that wait for room count too; wait, cancel one, or raise the queue's `max_running_runs`".into());
             }
@@ -225,6 +268,7 @@ impl Waiting {
                 Rejection::PoolClosed(_) => "wait for the pool's hours (`neap get pools`), or give its queue another pool".into(),
                 Rejection::SetAside => "the node is tried again within five minutes".into(),
                 Rejection::Cordoned => "`neap uncordon NODE` lets a node take tasks again".into(),
+                Rejection::Closed => "`kubectl get nodes` shows how they are".into(),
                 Rejection::TooSmall => "cancel it, and ask for less".into(),
                 Rejection::Taint(taint) => format!("add `placement: {{tolerate: [{taint}]}}`, or use a pool that does"),
                 Rejection::OutsidePools => "change its queue's `pools`, or the nodes' labels".into(),
@@ -242,6 +286,7 @@ fn describe(rejection: &Rejection) -> String {
         Rejection::PoolClosed(pool) => format!("in the closed pool {pool}"),
         Rejection::SetAside => "set aside after failures".into(),
         Rejection::Cordoned => "cordoned".into(),
+        Rejection::Closed => "not ready or not schedulable".into(),
         Rejection::TooSmall => "too small".into(),
         Rejection::Taint(taint) => format!("tainted {taint}"),
         Rejection::Label(label) => format!("without the wanted `{label}`"),
@@ -294,6 +339,16 @@ impl fmt::Display for Waiting {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Room(blocked) => write_blocked(blocked, f),
+            Self::Executors(blocked) => {
+                f.write_str("more executors wait: ").and_then(|()| write_blocked(blocked, f))
+            }
+            Self::Silent { node, since } => {
+                write!(
+                    f,
+                    "its node {node} has not answered since {:.0}, and may still be running it",
+                    since.timestamp()
+                )
+            }
             Self::RunLimit { queue, most, .. } => {
                 write!(f, "queue {queue} has its most of {most} running runs")
             }

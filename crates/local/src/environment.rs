@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::Access;
 
 /// Who and where the user is, where their tools are, and how their network is reached.
-const NAMES: [&str; 25] = [
+const NAMES: [&str; 26] = [
     "PATH",
     "HOME",
     "USER",
@@ -20,6 +20,7 @@ const NAMES: [&str; 25] = [
     "SPARK_CONF_DIR",
     "HADOOP_CONF_DIR",
     "YARN_CONF_DIR",
+    "KUBECONFIG",
     "PYSPARK_PYTHON",
     "VIRTUAL_ENV",
     "CONDA_PREFIX",

@@ -36,7 +36,7 @@ impl Places {
         remove_directory(&self.task(attempt))
     }
 
-    pub(crate) fn tasks(&self) -> PathBuf {
+    pub fn tasks(&self) -> PathBuf {
         self.home.join("tasks")
     }
 

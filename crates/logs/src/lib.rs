@@ -18,6 +18,8 @@ pub use writer::{Rotation, Writer};
 
 /// The rest of a longer line is dropped, and marked.
 pub const LONGEST_LINE: usize = 256 << 10;
+/// Of a tenant's `NEAP_LOG_DIR`, where a sparse file could keep a thread reading for days.
+pub const COLLECTED_BYTES: u64 = 1 << 30;
 pub const CUT_MARK: &str = " [neap: line cut at 256 KiB]";
 
 /// Where one attempt's log is.
@@ -40,6 +42,16 @@ impl Log {
     /// A folder for what else is kept of the attempt.
     pub fn annex(&self) -> PathBuf {
         self.directory.join(format!("{}.annex", self.serial))
+    }
+
+    /// Those of the log itself, which has come as far as `end`, and of its annex.
+    pub fn files(&self, end: Position) -> Vec<PathBuf> {
+        let files = (0..=end.file).map(|number| self.file(number)).filter(|file| file.exists());
+        let annexed = walkdir::WalkDir::new(self.annex())
+            .into_iter()
+            .flatten()
+            .filter(|entry| entry.file_type().is_file());
+        files.chain(annexed.map(walkdir::DirEntry::into_path)).collect()
     }
 
     fn file(&self, number: u32) -> PathBuf {

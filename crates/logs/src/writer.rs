@@ -1,8 +1,9 @@
 //! Appends to a log. What cannot be written is kept, so that a full disk delays output and loses none.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 
 use neap_spec::{Stream, Time};
 use serde::{Deserialize, Serialize};
@@ -79,6 +80,24 @@ impl Writer {
         });
         let shown = self.masks[position].1.feed(bytes);
         self.frame(stream, time, &shown);
+    }
+
+    /// A log file of the task's, under a heading. It reads at most `most` bytes, and returns how many of those are left.
+    pub fn append_file(&mut self, name: &Path, file: impl Read, most: u64, time: Time) -> io::Result<u64> {
+        self.append(Stream::Note, time, format!("==> {} <==\n", name.display()).as_bytes());
+        let (mut file, mut buffer, mut last) = (file.take(most), vec![0; LONGEST_FRAME], b'\n');
+        while let length @ 1.. = file.read(&mut buffer)? {
+            self.append(Stream::File, time, &buffer[..length]);
+            self.flush()?;
+            last = buffer[length - 1];
+        }
+        self.append(Stream::File, time, if last == b'\n' { b"" } else { b"\n" });
+        self.finish(time);
+        if file.limit() == 0 {
+            self.append(Stream::Note, time, b"[neap: log files cut at 1 GiB]\n");
+            self.finish(time);
+        }
+        Ok(file.limit())
     }
 
     /// Appends what was held back, since no more is to come.

@@ -10,8 +10,11 @@ mod tenancy;
 
 pub use changes::{Changes, RunHistory, Snapshot};
 pub use records::{
-    Attempt, AttemptId, Booking, Definition, Devices, Ending, Phase, Plan, Run, SparkPlan, Start, Stop,
-    StoredRuntime,
+    Attempt, AttemptId, Booking, Definition, Devices, Ending, Executor, Phase, Plan, PodId, Run, SparkPlan,
+    Start, Stop, StoredRuntime,
 };
-pub use runner::{Input, Launch, Node, Order, Program, Report, Session, SparkLaunch, Wanted};
+pub use runner::{
+    Applicant, ApplicantKind, Input, KUBE_SCHEDULER, Launch, Node, Order, PODS, Program, Report, Session,
+    SparkLaunch, Wanted, Wish,
+};
 pub use tenancy::{Account, AuditEntry, Identity, Sealed, Secret, Tenancy, TenancyChanges, Token, User};

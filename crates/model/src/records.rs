@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use indexmap::IndexMap;
 use neap_spec::{
-    Caller, Cause, Cluster, Manifest, Name, Period, QueuePath, Resources, RunId, Runtime, State, TaskSize,
-    Time, Uploads, Workflow,
+    Caller, Cause, Cluster, Manifest, Name, Period, Pool, QueuePath, Resources, RunId, Runtime, State,
+    TaskSize, Time, Uploads, Workflow,
 };
 use serde::{Deserialize, Serialize};
 
@@ -61,6 +61,21 @@ pub struct Plan {
     /// It is cancelled once its client has gone.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_attached: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub runs_in_pods: bool,
+    /// The pod that somebody else has made, and that this run stands for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub guest: Option<Box<PodId>>,
+    /// Its queue's, for the tasks that kube-scheduler places.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pools: Vec<Pool>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PodId {
+    pub namespace: String,
+    pub name: String,
+    pub uid: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -93,6 +108,15 @@ impl fmt::Display for AttemptId {
     }
 }
 
+impl std::str::FromStr for AttemptId {
+    type Err = ();
+
+    fn from_str(text: &str) -> Result<Self, ()> {
+        let (run, serial) = text.split_once('-').ok_or(())?;
+        run.parse().ok().zip(serial.parse().ok()).map(|(run, serial)| Self { run, serial }).ok_or(())
+    }
+}
+
 /// One try at one task. It is stored or booked before its process starts, and starts at most once.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Attempt {
@@ -119,6 +143,25 @@ pub struct Attempt {
     /// Set once it is told to stop.
     pub stop: Option<Stop>,
     pub phase: Phase,
+    /// Stored before the pod is bound, and no other pod is ever bound for it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod: Option<Box<PodId>>,
+    /// It is no try at the task, but an executor of the driver that is.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub executor: Option<Box<Executor>>,
+    /// Of a driver: the nodes on which it holds room for executors that have not come yet.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub seats: Vec<Name>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Executor {
+    /// The serial of its driver's attempt.
+    pub driver: u32,
+    /// Spark's.
+    pub id: String,
+    /// It is one of those that were admitted with the driver, and are evicted only with it.
+    pub is_seated: bool,
 }
 
 fn is_zero(count: &u32) -> bool {
@@ -168,6 +211,7 @@ pub enum Phase {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Start {
     pub at: Time,
+    /// Zero in a pod.
     pub pid: u32,
 }
 

@@ -9,10 +9,18 @@
 use std::sync::Arc;
 
 use neap_spark::Application;
-use neap_spec::{Cluster, FullPath, Memory, Name, Period, Progress, RelativePath, Resources, Upload};
+use neap_spec::{
+    Cluster, FullPath, Kubernetes, Memory, Name, NodeRules, Period, Placement, Pool, Progress, QueuePath,
+    RelativePath, Resources, Task, Time, Upload,
+};
 use serde::{Deserialize, Serialize};
 
-use crate::{AttemptId, Devices, Ending, Plan, Start, StoredRuntime};
+use crate::{AttemptId, Devices, Ending, Plan, PodId, Start, StoredRuntime};
+
+/// The named resource of which every pod takes one, since a node has room for only so many.
+pub const PODS: &str = "pods";
+/// The node of an attempt that holds quota alone, and that Neap does not place.
+pub const KUBE_SCHEDULER: &str = "outside:kube-scheduler";
 
 /// An unbroken stretch of a runner's memory of a node.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -24,6 +32,48 @@ pub struct Node {
     /// Of its named resources, if its tasks must be told which are theirs.
     pub devices: Devices,
     pub session: Session,
+    /// Its whole size, where other people's pods take a part and `spec` has the rest.
+    pub whole: Option<Resources>,
+    /// It is not to be given tasks.
+    pub is_closed: bool,
+    /// It has stopped answering, and is not known to be dead.
+    pub silent_since: Option<Time>,
+}
+
+impl Node {
+    pub fn new(spec: neap_spec::Node, devices: Devices, session: Session) -> Self {
+        Self { spec, devices, session, whole: None, is_closed: false, silent_since: None }
+    }
+}
+
+/// A pod that somebody else has made, and that waits for Neap to place it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Applicant {
+    pub pod: PodId,
+    pub resources: Resources,
+    pub kind: ApplicantKind,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum ApplicantKind {
+    Executor {
+        driver: AttemptId,
+        id: String,
+    },
+    /// `queue` is what it asks for, and `tenant` whose namespace it is in.
+    Guest {
+        tenant: QueuePath,
+        queue: Option<QueuePath>,
+        placement: Box<Placement>,
+    },
+}
+
+/// Room that an autoscaler should add to an elastic pool.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Wish {
+    pub pool: Pool,
+    pub resources: Resources,
+    pub nodes: NodeRules,
 }
 
 #[derive(Debug)]
@@ -36,6 +86,12 @@ pub enum Order {
     Stop(AttemptId, Period),
     /// Its end is stored, and may be forgotten.
     Release(AttemptId),
+    /// Its pod's UID is stored.
+    Bind(AttemptId),
+    /// An applicant will never be placed, for this reason.
+    Refuse(PodId, String),
+    /// In place of all earlier ones.
+    Wish(Vec<Wish>),
 }
 
 #[derive(Debug)]
@@ -50,6 +106,13 @@ pub struct Wanted {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Report {
     Node(Node),
+    NodeGone(Name),
+    /// Tasks are pods. It answers `Adopt`, with all the nodes, of which there may be none.
+    Kubernetes(Arc<Kubernetes>, Vec<Node>),
+    /// Its pod is there, not bound yet, and as large as admission has left it.
+    Created(AttemptId, PodId, Resources),
+    Applies(Box<Applicant>),
+    Withdrew(Box<Applicant>),
     /// May be left out for a process that is over at once.
     Started(AttemptId, Start),
     Ended(AttemptId, Ending),
@@ -65,7 +128,15 @@ pub enum Report {
 #[derive(Clone, Debug)]
 pub struct Launch {
     pub attempt: AttemptId,
+    /// Tells its run from one of the same id in another database.
+    pub stamp: String,
+    pub node: Name,
     pub session: Session,
+    /// Its position in the plan.
+    pub step: usize,
+    pub pod: Option<Box<PodId>>,
+    /// In a gang on Kubernetes: its own name, and the gang's domain.
+    pub host: Option<(String, String)>,
     /// For the caller's directory and environment.
     pub plan: Arc<Plan>,
     pub program: Program,
@@ -86,6 +157,15 @@ pub struct Launch {
 pub enum Program {
     Command(Vec<String>),
     Spark(Box<SparkLaunch>),
+    /// Somebody else has made its pod.
+    Guest,
+    Executor,
+}
+
+impl Launch {
+    pub fn task(&self) -> &Task {
+        &self.plan.workflow.step(self.step).1.task
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -100,7 +180,7 @@ pub struct SparkLaunch {
 }
 
 /// An output of an earlier attempt, to be laid into the task's directory at the same path.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Input {
     pub from: AttemptId,
     pub step: Name,

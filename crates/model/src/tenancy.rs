@@ -83,8 +83,10 @@ impl Account {
 pub struct Identity {
     /// Whose secrets they get.
     pub tenant: QueuePath,
-    /// Absent for the owner's own work, which runs as the server does.
+    /// On one machine, unless it is the owner's own work, which runs as the server does.
     pub account: Option<Account>,
+    #[serde(default)]
+    pub is_owners: bool,
 }
 
 /// The part of `Changes` that is about these records.

@@ -217,6 +217,22 @@ impl Scheduler {
         self.is_stale |= self.cluster.record(hold.node, hold.ticket.run, outcome, now);
     }
 
+    /// Makes a hold larger, if its node and its queues have the room. Returns whether they have.
+    pub fn grow(&mut self, HoldId(id): HoldId, resources: &Resources) -> bool {
+        self.freshen();
+        let Hold { size: old, lane, node, .. } = self.holds.all[id];
+        let new = self.dimensions.vector(resources).max(old);
+        let mut rooms =
+            self.tree.rooms(lane, false).map(|(_, room)| room).chain([self.cluster.nodes[node].unpromised()]);
+        let has_room = rooms.all(|room| (new - old).fits_in(&room));
+        drop(rooms);
+        if has_room {
+            self.holds.all[id].size = new;
+            self.account(id, old, new);
+        }
+        has_room
+    }
+
     /// For a task that has been told to stop. Its room is counted on, and nothing else is evicted in its place.
     pub fn mark_leaving(&mut self, HoldId(id): HoldId) {
         let size = self.holds.all[id].size;

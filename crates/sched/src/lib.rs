@@ -25,6 +25,7 @@ mod preempt;
 mod promise;
 mod reserve;
 mod shares;
+mod shortfall;
 mod tree;
 mod vector;
 mod why;

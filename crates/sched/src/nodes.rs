@@ -27,6 +27,8 @@ pub(crate) struct NodeState {
     pub reservation: Option<usize>,
     pub holds: Vec<usize>,
     pub is_cordoned: bool,
+    /// By its own cluster, and not by Neap's admins.
+    is_closed: bool,
     is_gone: bool,
     aside_until: Option<Time>,
     streak: Option<Streak>,
@@ -58,6 +60,7 @@ pub enum Rejection {
     PoolClosed(Name),
     SetAside,
     Cordoned,
+    Closed,
     TooSmall,
     Taint(String),
     Label(String),
@@ -111,6 +114,7 @@ impl NodeState {
     pub fn unavailability(&self) -> Option<Rejection> {
         (self.is_cordoned || self.is_gone)
             .then_some(Rejection::Cordoned)
+            .or(self.is_closed.then_some(Rejection::Closed))
             .or(self.aside_until.map(|_| Rejection::SetAside))
     }
 }
@@ -201,6 +205,7 @@ impl Cluster {
                 reservation: None,
                 holds: Vec::new(),
                 is_cordoned: false,
+                is_closed: false,
                 is_gone: true,
                 aside_until: None,
                 streak: None,
@@ -268,6 +273,12 @@ impl Scheduler {
         (self.cluster.nodes[position].is_cordoned, self.is_stale) = (is_cordoned, true);
     }
 
+    pub fn set_closed(&mut self, name: &Name, is_closed: bool) {
+        let position = self.cluster.position(name);
+        self.is_stale |=
+            std::mem::replace(&mut self.cluster.nodes[position].is_closed, is_closed) != is_closed;
+    }
+
     /// Evicts everything on a node. It should be cordoned first.
     pub fn drain(&mut self, name: &Name) {
         let position = self.cluster.position(name);
@@ -314,7 +325,7 @@ impl Scheduler {
                 .filter(|(_, (pool, _))| pool.holds(&node.spec))
                 .map(|(name, _)| name)
                 .collect(),
-            is_cordoned: node.is_cordoned,
+            is_cordoned: node.is_cordoned || node.is_closed,
             aside_until: node.aside_until,
         })
     }

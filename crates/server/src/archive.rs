@@ -1,7 +1,6 @@
 //! Copies the logs and event logs of runs that have ended to S3, and brings them back if the home has lost them.
 
 use std::collections::BTreeSet;
-use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,6 +12,7 @@ use neap_spec::RunId;
 
 use crate::App;
 use crate::failure::Result;
+use crate::inspector::Inspector;
 
 /// In a run's folder and in its archive, where it is the last to arrive.
 const MARK: &str = "archived";
@@ -36,27 +36,29 @@ impl App {
         {
             return Ok(());
         }
-        for file in walkdir::WalkDir::new(&directory) {
-            let file = file.map_err(io::Error::from)?;
-            if let Some(name) =
-                file.path().strip_prefix(&directory).ok().filter(|_| file.file_type().is_file())
-            {
-                bucket.put(&format!("{}/{}", folder(run), name.display()), file.path()).await?;
-            }
-        }
+        bucket.put_all(&folder(run), &directory).await?;
         bucket.put(&format!("{}/{MARK}", folder(run)), "/dev/null".as_ref()).await?;
         Ok(std::fs::write(directory.join(MARK), "")?)
     }
 
-    /// For a run that has ended.
-    pub(crate) async fn restore_logs(&self, run: RunId) -> Result<()> {
+    pub(crate) async fn restore_logs(&self, run: RunId, has_ended: bool) -> Result<()> {
+        if let Inspector::Pods(pods) = &self.runner {
+            // What has been stored is better than nothing.
+            _ = pods
+                .restore_logs(run)
+                .await
+                .inspect_err(|error| tracing::warn!("cannot fetch the logs of {run}: {error}"));
+            return Ok(());
+        }
         let directory = self.log_directory(run);
-        let Some(bucket) = self.blobs.bucket().filter(|_| !directory.exists()) else { return Ok(()) };
+        let Some(bucket) = self.blobs.bucket().filter(|_| has_ended && !directory.exists()) else {
+            return Ok(());
+        };
         let names = bucket.list(&folder(run)).await?;
-        if names.iter().any(|name| name == MARK) {
+        if names.iter().any(|(name, _)| name == MARK) {
             std::fs::create_dir_all(self.places.logs())?;
             let unfinished = tempfile::tempdir_in(self.places.logs())?;
-            for name in &names {
+            for (name, _) in &names {
                 let file = unfinished.path().join(name);
                 std::fs::create_dir_all(file.parent().unwrap_or(&file))?;
                 bucket.get(&format!("{}/{name}", folder(run)), &file).await?;
@@ -69,15 +71,18 @@ impl App {
 
     pub(crate) async fn delete_archive(&self, run: RunId) -> Result<()> {
         let Some(bucket) = self.blobs.bucket() else { return Ok(()) };
-        for name in bucket.list(&folder(run)).await? {
-            bucket.delete(&format!("{}/{name}", folder(run))).await?;
+        for folder in [folder(run), format!("tasks/{run}")] {
+            for (name, _) in bucket.list(&folder).await? {
+                bucket.delete(&format!("{folder}/{name}")).await?;
+            }
         }
         Ok(())
     }
 }
 
 pub(crate) async fn keep_archiving(app: Arc<App>) {
-    let Some(bucket) = app.blobs.bucket() else { return };
+    // The runner of pods stores each log by itself, before the pod goes.
+    let (Some(bucket), Inspector::Machine(_)) = (app.blobs.bucket(), &app.runner) else { return };
     let (mut latest, mut seen, mut due) = (app.hub.latest(), None, BTreeSet::new());
     loop {
         for (number, (_, event)) in app.hub.events_after(seen) {

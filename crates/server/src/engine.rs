@@ -173,9 +173,7 @@ impl Loop {
         match report {
             Report::Wrote(attempt) => self.hub.wrote(attempt),
             Report::Preparing(attempt, progress) => self.hub.preparing(attempt, progress),
-            Report::Node(_) | Report::Started(..) | Report::Ended(..) | Report::NeverStarted(_) => {
-                self.core.report(report, Time::now())
-            }
+            _ => self.core.report(report, Time::now()),
         }
     }
 

@@ -28,7 +28,8 @@ pub struct Address {
     pub listen: SocketAddr,
     /// The gateway's.
     pub http: SocketAddr,
-    pub size: Resources,
+    /// Of its machine, if that is where tasks run.
+    pub size: Option<Resources>,
     /// If it is not the home's own.
     pub token_file: Option<PathBuf>,
     /// Another replica's home, if the tasks are there.

@@ -11,6 +11,7 @@ mod failure;
 mod front;
 mod home;
 mod hub;
+mod inspector;
 mod leader;
 mod listeners;
 mod moving;
@@ -34,7 +35,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use neap_api::Info;
 use neap_blobs::{Blobs, Bucket};
-use neap_local::{Inspector, Places};
+use neap_local::Places;
 use neap_spec::{Digest, QueueRule, Settings};
 use neap_store::{Coordinator, Location, PostgresUrl, Store};
 use tokio::signal::unix::{SignalKind, signal};
@@ -42,13 +43,14 @@ use tokio_util::sync::CancellationToken;
 
 pub use home::{Address, Home};
 pub use moving::{Moved, move_home};
-pub use workplace::local_node;
+pub use workplace::local_size;
 
 use crate::accounts::Accounts;
 use crate::audit::RefusalCounts;
 use crate::election::{Election, Holder};
 use crate::engine::Engine;
 use crate::hub::Hub;
+use crate::inspector::Inspector;
 use crate::listeners::Listeners;
 use crate::readers::Readers;
 use crate::role::Role;
@@ -117,9 +119,9 @@ pub fn serve(home: &Home, settings: &Settings, on_ready: impl FnOnce(&Info)) -> 
         pid: Some(std::process::id()),
         listen: listeners.api.local_addr()?,
         http: listeners.gateway.local_addr()?,
-        size: local_node(settings).size,
+        size: local_size(settings),
         token_file: Some(shared.credentials.token.file.clone()).filter(|file| *file != home.own_token_file()),
-        work: Some(shared.workplace.home().path().to_owned()).filter(|work| work != home.path()),
+        work: Some(shared.home.path().to_owned()).filter(|work| work != home.path()),
         is_supervised: settings.database.is_some() && !settings.is_automatic,
     };
     let holder = listeners.holder(settings, home)?;
@@ -135,6 +137,7 @@ pub fn serve(home: &Home, settings: &Settings, on_ready: impl FnOnce(&Info)) -> 
             version: VERSION.into(),
             home: home.to_string(),
             format: neap_store::FORMAT,
+            kubernetes: settings.kubernetes.is_some(),
             replica: None,
         },
         holder,

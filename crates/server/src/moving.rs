@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use neap_blobs::Blobs;
+use neap_local::Places;
 use neap_spec::Settings;
 use neap_store::PostgresUrl;
 use serde::Serialize;
@@ -32,6 +33,10 @@ pub fn move_home(home: &Home, settings: &Settings, url: &PostgresUrl) -> Result<
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let uploads = blobs.bucket().map(|_| runtime.block_on(blobs.back_up_all())).transpose();
     let uploads = uploads.context("cannot store the uploads in S3")?;
+    if let Some(bucket) = blobs.bucket().filter(|_| settings.kubernetes.is_some()) {
+        let stored = runtime.block_on(neap_kube::store_home(&Places { home: home.path().into() }, bucket));
+        stored.context("cannot store the logs and outputs in S3")?;
+    }
 
     let copied = neap_store::copy(&home.database()?, url, &facts)
         .with_context(|| format!("cannot move into {url}"))?;

@@ -16,17 +16,20 @@ const WORKPLACE: &str = "workplace";
 
 pub(crate) struct Shared {
     pub workplace: Workplace,
+    /// That of the workplace.
+    pub home: Home,
     pub credentials: Credentials,
 }
 
 impl Shared {
     /// For a home that keeps its state in SQLite.
     pub fn alone(settings: &Settings, home: &Home) -> Result<Self> {
-        Self::at(Workplace::own(settings, home)?, settings)
+        Self::at(Workplace::own(settings, home)?, settings, home)
     }
 
-    fn at(workplace: Workplace, settings: &Settings) -> Result<Self> {
-        Ok(Self { credentials: Credentials::load(settings, &workplace.home())?, workplace })
+    fn at(workplace: Workplace, settings: &Settings, own: &Home) -> Result<Self> {
+        let home = workplace.home(own);
+        Ok(Self { credentials: Credentials::load(settings, &home)?, home, workplace })
     }
 
     pub fn join(
@@ -53,7 +56,7 @@ impl Shared {
             Err(_) if settings.replaces_shared => own,
             Err(refusal) => return Err(refusal),
         };
-        let shared = Self::at(workplace, settings)?;
+        let shared = Self::at(workplace, settings, home)?;
         if settings.replaces_shared {
             let epoch = coordinator
                 .take(&format!("replacing, as process {} of {home}", std::process::id()), LEASE)?;
@@ -78,9 +81,8 @@ impl Shared {
     }
 
     fn check(&self, coordinator: &mut Coordinator) -> Result<()> {
-        let recorded = serde_json::from_str(&coordinator.fact(WORKPLACE)?.unwrap_or_default());
         ensure!(
-            recorded.is_ok_and(|recorded: Workplace| recorded == self.workplace),
+            coordinator.fact(WORKPLACE)? == Some(serde_json::to_string(&self.workplace)?),
             "the database's tasks run elsewhere since this replica started; start it again"
         );
         for own @ Fingerprints { setting, what, file, all } in self.credentials.fingerprints() {

@@ -43,7 +43,9 @@ fn parse_site(site: &str) -> Option<(RunId, Option<u32>)> {
 }
 
 pub(crate) fn spark_attempts(history: &RunHistory) -> impl DoubleEndedIterator<Item = &Attempt> {
-    history.attempts.iter().filter(|attempt| history.plan.workflow.step(attempt.step).1.task.spark.is_some())
+    history.attempts.iter().filter(|attempt| {
+        attempt.executor.is_none() && history.plan.workflow.step(attempt.step).1.task.spark.is_some()
+    })
 }
 
 fn upstream(facts: Facts) -> Option<Upstream> {
@@ -130,9 +132,7 @@ impl App {
                     .ok_or_else(|| format!("{id} has not opened a UI yet")))
             }
             Some(attempt) => {
-                if has_ended {
-                    self.restore_logs(run).await?;
-                }
+                self.restore_logs(run, has_ended).await?;
                 let (replayed, facts) = (attempt.id, self.facts(&history, attempt).await?);
                 let submission =
                     neap_core::replay(&history.plan, replayed, attempt.step, &facts, viewer.clone());

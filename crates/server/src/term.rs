@@ -28,11 +28,17 @@ impl Term {
     pub fn begin(server: &Server, store: Store, tenure: Arc<Tenure>) -> Result<Self> {
         let Server { settings, location, shared, .. } = server;
         let (home, vault, hub) =
-            (shared.workplace.home(), shared.credentials.vault.clone(), Arc::new(Hub::default()));
+            (shared.home.clone(), shared.credentials.vault.clone(), Arc::new(Hub::default()));
         let blobs = Blobs::open(&home.blobs(), server.bucket.clone()).context("cannot open the uploads")?;
         let secrets = secrets(hub.clone(), vault.clone());
-        let supplies =
-            Supplies { settings, home: &home, blobs: blobs.clone(), secrets, tenure: tenure.clone() };
+        let supplies = Supplies {
+            settings,
+            home: &home,
+            blobs: blobs.clone(),
+            secrets,
+            key: shared.credentials.vault.derive("couriers"),
+            tenure: tenure.clone(),
+        };
         let (runner, inspector) = shared.workplace.runner(supplies)?;
         let app = Arc::new(App {
             info: server.info.clone(),

@@ -43,7 +43,11 @@ pub(crate) fn setting(core: &Core) -> Vec<Value> {
 /// Each task that ran takes as long as its last attempt did. `None` if none ran.
 pub(crate) fn arrival(RunHistory { run, plan, attempts, .. }: &RunHistory) -> Option<Value> {
     let mut ran = BTreeMap::<usize, (&Resources, BTreeMap<u32, Period>)>::new();
-    for (attempt, ending) in attempts.iter().filter_map(|attempt| Some((attempt, attempt.ending()?))) {
+    for (attempt, ending) in attempts
+        .iter()
+        .filter(|attempt| attempt.executor.is_none())
+        .filter_map(|attempt| Some((attempt, attempt.ending()?)))
+    {
         let took = Period(ending.at.since(attempt.admitted_at).as_millis() as u64);
         ran.entry(attempt.step)
             .or_insert((&attempt.resources, BTreeMap::new()))

@@ -39,6 +39,12 @@ impl Vault {
         Ok(Sealed { key_id: key_id.clone(), nonce: hex::encode(nonce), ciphertext: hex::encode(ciphertext) })
     }
 
+    /// A secret for another purpose, which is the same on every replica.
+    pub fn derive(&self, purpose: &str) -> String {
+        let blank = self.keys[0].1.encrypt(&XNonce::from([0; 24]), &[0; 32][..]).expect("it is short");
+        neap_blobs::digest_of([purpose.as_bytes(), &blank].concat()).to_string()
+    }
+
     pub fn seal(&self, path: &FullPath, value: &str) -> Result<Sealed> {
         self.encrypt(&path.to_string(), value)
     }

@@ -32,9 +32,13 @@ pub(crate) fn run(history: &RunHistory) -> api::Run {
             after: step.after.clone(),
             count: step.task.count(),
             attempts: Vec::new(),
+            executors: Vec::new(),
         });
     let mut steps: Vec<_> = steps.collect();
-    history.attempts.iter().for_each(|record| steps[record.step].attempts.push(attempt(record)));
+    for record in &history.attempts {
+        let api::Step { attempts, executors, .. } = &mut steps[record.step];
+        if record.executor.is_some() { executors } else { attempts }.push(attempt(record));
+    }
     api::Run { params: history.plan.params.clone(), steps, ..summary(&history.run) }
 }
 
@@ -50,7 +54,9 @@ pub(crate) fn attempt(attempt: &Attempt) -> api::Attempt {
         cause: ending.and_then(|ending| ending.cause),
         message: ending.and_then(|ending| ending.message.clone()),
         node: attempt.node.clone(),
-        pid: attempt.start().map(|start| start.pid),
+        pid: attempt.start().map(|start| start.pid).filter(|pid| *pid != 0),
+        pod: attempt.pod.as_ref().map(|pod| format!("{}/{}", pod.namespace, pod.name)),
+        executor: attempt.executor.as_ref().map(|executor| executor.id.clone()),
         devices: attempt.devices.clone(),
         started_at: attempt.start().map_or(attempt.admitted_at, |start| start.at),
         ended_at: ending.map(|ending| ending.at),

@@ -62,8 +62,8 @@ impl Watch {
         }
         let (live, backlog, paused_until) = (BTreeMap::new(), Backlog::default(), Instant::now());
         let has_ended = run.state.has_ended();
-        if has_ended && query.output {
-            app.restore_logs(id).await?;
+        if query.output {
+            app.restore_logs(id, has_ended).await?;
         }
         let _attachment = (query.attach && !has_ended && run.user == who.user.name).then(|| app.attach(id));
         let mut watch = Self {
@@ -78,7 +78,8 @@ impl Watch {
             paused_until,
             _attachment,
         };
-        let mut attempts: Vec<_> = run.steps.iter().flat_map(|step| &step.attempts).collect();
+        let mut attempts: Vec<_> =
+            run.steps.iter().flat_map(|step| step.attempts.iter().chain(&step.executors)).collect();
         attempts.sort_by_key(|attempt| attempt.serial);
         attempts.into_iter().for_each(|attempt| watch.note(attempt));
         Ok((watch, run))
@@ -94,8 +95,9 @@ impl Watch {
     }
 
     fn read_later(&mut self, attempt: Attempt) {
-        let WatchQuery { output, step, index, .. } = &self.query;
+        let WatchQuery { output, step, index, executors, .. } = &self.query;
         if *output
+            && (*executors || attempt.executor.is_none())
             && step.as_ref().is_none_or(|step| *step == attempt.step)
             && index.is_none_or(|index| index == attempt.index)
         {

@@ -103,10 +103,7 @@ impl<'a> Replay<'a> {
                 pool.holds(&spec) && (pool.elastic || (pool.open.is_some() && !spec.taints.is_empty()))
             });
             self.outcome.nodes.insert(name, NodeUse::new(group.name.clone(), group.cpu, is_on_demand));
-            self.core.report(
-                Report::Node(Node { spec, devices: Default::default(), session: Session(0) }),
-                self.now,
-            );
+            self.core.report(Report::Node(Node::new(spec, Default::default(), Session(0))), self.now);
         }
         // Work in a queue that the scenario does not describe gets a plain one.
         let implied = scenario
@@ -165,7 +162,11 @@ impl<'a> Replay<'a> {
                         self.end(id, Some(Cause::Cancelled));
                         has_more = true;
                     }
-                    Order::Adopt(_) | Order::Release(_) => {}
+                    Order::Adopt(_)
+                    | Order::Release(_)
+                    | Order::Bind(_)
+                    | Order::Refuse(..)
+                    | Order::Wish(_) => {}
                 }
             }
             for run in effects.changes.runs.values().filter(|run| run.state.has_ended()) {

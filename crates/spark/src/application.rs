@@ -6,6 +6,7 @@ use neap_spec::{
 };
 
 use crate::conf::{is_same, mebibytes};
+use crate::pods::Crew;
 use crate::{Conf, outside, presets, sizing};
 
 /// The origin of a setting that follows from what the task is granted.
@@ -19,6 +20,8 @@ pub struct Context<'a> {
     pub ceiling: &'a Resources,
     /// The most that its queue allows in all, with what is in an outside cluster.
     pub quota: TaskSize,
+    /// Its driver will be a pod.
+    pub is_pod: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -38,6 +41,8 @@ pub struct Application {
     /// What it holds on the node that it is started from, and what in an outside cluster.
     pub here: Resources,
     pub outside: Option<Resources>,
+    /// On Kubernetes.
+    pub crew: Option<Crew>,
 }
 
 /// An uploaded file by its place in the task's directory, or a URL as it is.
@@ -104,8 +109,10 @@ impl Application {
     pub fn of(task: &Task, spark: &Spark, context: Context) -> Result<Self, Problem> {
         let master = context.cluster.map(|cluster| &cluster.master).or(spark.master.as_ref());
         let mode = spark.mode.or(context.cluster.and_then(|cluster| cluster.mode));
+        let usual =
+            if context.is_pod { Master::Kubernetes } else { Master::Local { threads: None, tries: None } };
         let mut application = Self {
-            master: master.cloned().unwrap_or(Master::Local { threads: None, tries: None }),
+            master: master.cloned().unwrap_or(usual),
             mode: mode.filter(|_| master.is_some_and(Master::is_outside)).unwrap_or_default(),
             version: spark.version.clone().or_else(|| context.runtime?.version.clone()),
             main: resource(&spark.main),
@@ -118,8 +125,9 @@ impl Application {
             heap: Memory(0),
             here: Resources::default(),
             outside: None,
+            crew: None,
         };
-        match application.master.is_outside() {
+        match application.master.is_outside() || application.master == Master::Kubernetes {
             true => outside::size(&mut application, task, spark, context)?,
             false => sizing::fit_into_one_jvm(&mut application, task, spark, context.ceiling)?,
         }
@@ -159,10 +167,10 @@ impl Application {
             .for_each(|(name, value)| self.conf.set_beneath(name, value, "the server's spark-defaults.conf"));
     }
 
-    /// Neap's own settings. Spark's ports take no token, so on one machine they are on loopback and behind its secret.
+    /// Spark's ports take no token, so on one machine they are on loopback and behind its secret.
     ///
-    /// `task` is its directory, where the driver is here.
-    pub fn add_neaps_settings(&mut self, task: &str, has_own_directory: bool) {
+    /// `task` is its directory.
+    pub fn add_machines_settings(&mut self, task: &str, has_own_directory: bool) {
         let (is_here, conf) = (self.has_driver_here(), &mut self.conf);
         if !self.master.is_outside() {
             conf.set_default("spark.driver.bindAddress", "127.0.0.1");
@@ -172,6 +180,15 @@ impl Application {
                 conf.set_default("spark.local.dir", format!("{task}/scratch"));
             }
         }
+        if is_here {
+            conf.set("spark.neap.facts", format!("{task}/facts"), "Neap");
+        }
+        self.add_neaps_settings(task);
+    }
+
+    /// For its UI and its event log, which goes into `task` unless the driver is in an outside cluster.
+    pub fn add_neaps_settings(&mut self, task: &str) {
+        let (is_here, conf) = (self.has_driver_here(), &mut self.conf);
         conf.set_default("spark.ui.port", 0);
         // Whoever may only see a run can open its UI.
         conf.set_default("spark.ui.killEnabled", false);
@@ -180,9 +197,7 @@ impl Application {
         if self.master != Master::Yarn {
             conf.append("spark.ui.filters", "neap.UiGuard", "Neap");
         }
-        if is_here {
-            conf.set("spark.neap.facts", format!("{task}/facts"), "Neap");
-        } else if let Some(level) = self.log_level {
+        if let Some(level) = self.log_level.filter(|_| !is_here) {
             conf.insist("spark.log.level", format!("{level:?}").to_uppercase(), "the log level");
         }
         conf.set_default("spark.eventLog.enabled", true);

@@ -22,12 +22,8 @@ impl Application {
     pub fn arguments(&self, mode: DeployMode, file: &str) -> (Vec<String>, Vec<u8>) {
         let (mut arguments, mut hidden) = (Vec::new(), Vec::new());
         let mut option = |name: &str, value: &str| arguments.extend([name.to_string(), value.to_string()]);
-        let mut properties =
-            java_properties::PropertiesWriter::new_with_encoding(&mut hidden, encoding_rs::UTF_8);
-        let mut hide =
-            |name: &str, value: &str| properties.write(name, value).expect("memory takes any write");
         match &self.master {
-            Master::Connect(url) => hide("spark.remote", url),
+            Master::Connect(url) => hidden.push(("spark.remote", url.as_str())),
             master => option("--master", &master.to_string()),
         }
         if mode == DeployMode::Cluster {
@@ -39,16 +35,15 @@ impl Application {
         for (name, value) in self.conf.iter() {
             match FLAGS.iter().find(|(setting, _)| *setting == name) {
                 _ if secrecy::is_sensitive(name, value) || name.starts_with("spark.yarn.appMasterEnv.") => {
-                    hide(name, value)
+                    hidden.push((name, value))
                 }
                 Some((_, flag)) => option(flag, value),
                 None => option("--conf", &format!("{name}={value}")),
             }
         }
-        properties.finish().expect("memory takes any write");
         arguments.push(self.main.clone());
         arguments.extend(self.args.iter().cloned());
-        (arguments, hidden)
+        (arguments, crate::conf::write_properties(hidden))
     }
 
     pub fn driver_java_options(&self) -> Result<Vec<String>, Invalid> {

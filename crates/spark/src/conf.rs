@@ -2,7 +2,7 @@
 
 use indexmap::IndexMap;
 use java_properties::{LineContent, PropertiesIter};
-use neap_spec::{Invalid, Memory, Problem, Runtime, Sourced};
+use neap_spec::{Cpu, Invalid, Memory, Problem, Runtime, Sourced};
 
 /// The origin of what anybody else may override.
 const DEFAULT: &str = "Neap's default";
@@ -50,6 +50,14 @@ pub fn parse_properties(bytes: &[u8]) -> Result<Vec<(String, String)>, Invalid> 
         properties.push((name, value.trim_matches(is_blank).to_string()));
     }
     Ok(properties)
+}
+
+pub(crate) fn write_properties<'a>(settings: impl IntoIterator<Item = (&'a str, &'a str)>) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    let mut writer = java_properties::PropertiesWriter::new_with_encoding(&mut bytes, encoding_rs::UTF_8);
+    let written = settings.into_iter().try_for_each(|(name, value)| writer.write(name, value));
+    written.and_then(|()| writer.finish()).expect("memory takes any write");
+    bytes
 }
 
 /// A whole number and a binary suffix, in any case. Spark takes neither `4Gi` nor `1.5g`, and requests whole MiB.
@@ -174,6 +182,10 @@ impl Conf {
     pub(crate) fn heap(&self, role: &str) -> Result<Option<Memory>, Problem> {
         let parse = |text: &str| parse_size(text, "m").filter(|heap| heap.0 > 0);
         self.read(&format!("spark.{role}.memory"), "`512m` or `4g`", parse)
+    }
+
+    pub(crate) fn cpu(&self, name: &str) -> Result<Option<Cpu>, Problem> {
+        self.read(name, "`0.5` or `500m`", |text| text.parse().ok().filter(|cpu: &Cpu| cpu.0 > 0))
     }
 
     pub(crate) fn factor(&self, name: &str) -> Result<Option<f64>, Problem> {

@@ -6,6 +6,7 @@ mod conf;
 mod facts;
 pub mod helpers;
 mod outside;
+pub mod pods;
 pub mod presets;
 pub mod secrecy;
 mod sizing;

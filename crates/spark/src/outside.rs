@@ -1,9 +1,10 @@
-//! What an application on YARN or Standalone is charged, and the settings that hold it to that.
+//! What an application on YARN, Standalone or Kubernetes is charged, and the settings that hold it to that.
 
-use neap_spec::{Cpu, DeployMode, Invalid, Master, Memory, Problem, Resources, Spark, Task, TaskSize};
+use neap_spec::{Cpu, DeployMode, Invalid, Master, Memory, Name, Problem, Resources, Spark, Task, TaskSize};
 
 use crate::application::SIZED;
 use crate::conf::mebibytes;
+use crate::pods::{Crew, requested_cpu};
 use crate::sizing::{DEFAULT_HEAP, DRIVERS_HEAP, Overhead, executors_extra};
 use crate::{Application, Conf, Context};
 
@@ -28,7 +29,7 @@ fn unsupported(task: &Task, application: &Application, context: Context) -> Opti
         context.runtime.is_some_and(|runtime| !runtime.python.is_empty()) && application.is_python();
     let (field, message, hint) = match () {
         _ if task.gang.is_some() => {
-            ("gang", "an outside cluster's application cannot be in a gang", "remove it")
+            ("gang", "an application with executors cannot be in a gang", "remove it")
         }
         _ if !task.outputs.is_empty() && !application.has_driver_here() => (
             "outputs",
@@ -83,7 +84,9 @@ pub(crate) fn size(
     context: Context,
 ) -> Result<(), Problem> {
     unsupported(task, application, context).map_or(Ok(()), Err)?;
-    let is_yarn = application.master == Master::Yarn;
+    let is_in_pods = application.master == Master::Kubernetes;
+    // Both count executors and their overhead, where Standalone counts cores and heaps.
+    let has_containers = is_in_pods || application.master == Master::Yarn;
     let wanted = application.conf.heap("driver")?;
     application.heap = wanted.unwrap_or(DEFAULT_HEAP);
     if let Some(memory) = task.memory.filter(|_| application.has_driver_here()) {
@@ -94,37 +97,44 @@ pub(crate) fn size(
         }
     }
     let (here, mut there) = size_driver(application)?;
+    let requested = |role| if is_in_pods { requested_cpu(&application.conf, role) } else { Ok(None) };
+    let executors_cpu = requested("executor")?;
     let here = Resources::new(
-        task.cpu.unwrap_or(here.cpu.min(context.ceiling.cpu)),
+        task.cpu.or(requested("driver")?).unwrap_or(here.cpu.min(context.ceiling.cpu)),
         task.memory.unwrap_or(here.memory),
     );
 
-    let overhead = Overhead::of(application, "executor", 0.1)?.with(executors_extra(application)?);
+    let overhead = if is_in_pods {
+        Overhead::of_pod(application, "executor")
+    } else {
+        Overhead::of(application, "executor", 0.1)
+    };
+    let overhead = overhead?.with(executors_extra(application)?);
     let conf = &mut application.conf;
     let cores = conf.count("spark.executor.cores", 1)?.unwrap_or(1);
     let heap = conf.heap("executor")?.unwrap_or(DEFAULT_HEAP);
-    // Standalone counts heaps alone.
-    let memory = if is_yarn { overhead.total(heap) } else { heap };
-    let (executor, cores_of) = (process(cores, memory), |count: u32| u64::from(count) * u64::from(cores));
+    let memory = if has_containers { overhead.total(heap) } else { heap };
+    let mut executor = Resources::new(executors_cpu.unwrap_or(Cpu::cores(cores.into())), memory);
+    let cores_of = |count: u32| u64::from(count) * u64::from(cores);
     let field = "the manifest's `executors`";
     match spark.executors {
         Some(range) if range.min < range.max => {
             conf.set(DYNAMIC, true, field);
             conf.set_all([(LEAST, range.min), (MOST, range.max)], field);
         }
-        Some(fixed) if is_yarn => conf.set(INSTANCES, fixed.max, field),
+        Some(fixed) if has_containers => conf.set(INSTANCES, fixed.max, field),
         Some(fixed) => conf.set(CORES, cores_of(fixed.max), field),
         None => {}
     }
 
-    let by_cores = conf.count(CORES, 1)?.filter(|_| !is_yarn).map(|most| most / cores);
+    let by_cores = conf.count(CORES, 1)?.filter(|_| !has_containers).map(|most| most / cores);
     if by_cores == Some(0) {
         return Err(conf.refusal(CORES, format!("one executor needs {cores} cores")));
     }
     let is_dynamic = conf.switch(DYNAMIC)?;
     let (first, stated_most) = match is_dynamic {
         true => dynamic_range(conf)?,
-        false if is_yarn => {
+        false if has_containers => {
             let count = conf.count(INSTANCES, 1)?.unwrap_or(USUAL_EXECUTORS);
             (count, Some(count))
         }
@@ -148,18 +158,27 @@ pub(crate) fn size(
         if is_dynamic && stated_most != Some(count.max(first)) {
             conf.set(MOST, count.max(first), SIZED);
         }
-        if !is_yarn && by_cores != Some(count) {
+        if !has_containers && by_cores != Some(count) {
             conf.set(CORES, cores_of(count), SIZED);
         }
     }
     // Stated, so that no default from elsewhere makes it larger than it is charged for.
     let stated = [("spark.executor.memory", mebibytes(heap)), (DRIVERS_HEAP, mebibytes(application.heap))];
-    let of_yarn = [("spark.executor.cores", "1".into()), (INSTANCES, first.to_string())];
+    let of_containers = [("spark.executor.cores", "1".into()), (INSTANCES, first.to_string())];
     let fixed = [(DYNAMIC, "false".into())];
-    for (name, value) in stated.into_iter().chain(fixed).chain(of_yarn.into_iter().filter(|_| is_yarn)) {
+    for (name, value) in
+        stated.into_iter().chain(fixed).chain(of_containers.into_iter().filter(|_| has_containers))
+    {
         conf.set_beneath(name, value, SIZED);
     }
-    there += &executor.times(count.unwrap_or(USUAL_EXECUTORS.max(least)));
-    (application.here, application.outside) = (here, Some(there));
+    if is_in_pods {
+        let gpus = conf.count("spark.executor.resource.gpu.amount", 0)?.filter(|gpus| *gpus > 0);
+        executor.named.extend(gpus.map(|gpus| (Name::like("gpu"), gpus.into())));
+        application.crew = Some(Crew { each: executor, least });
+    } else {
+        there += &executor.times(count.unwrap_or(USUAL_EXECUTORS.max(least)));
+        application.outside = Some(there);
+    }
+    application.here = here;
     Ok(())
 }

@@ -44,8 +44,14 @@ impl Overhead {
 
     /// Of a driver on one of Neap's nodes, whose Python runs beside it.
     pub fn of_driver_here(application: &Application) -> Result<Self, Problem> {
+        Self::of_pod(application, "driver")
+    }
+
+    pub fn of_pod(application: &Application, role: &str) -> Result<Self, Problem> {
         let is_jvm = !application.is_python() && !application.main.ends_with(".R");
-        Self::of(application, "driver", if is_jvm { 0.1 } else { 0.4 })
+        let stated = application.conf.factor("spark.kubernetes.memoryOverheadFactor")?;
+        let stated = stated.filter(|_| application.master == Master::Kubernetes);
+        Self::of(application, role, stated.unwrap_or(if is_jvm { 0.1 } else { 0.4 }))
     }
 
     pub fn with(self, extra: Memory) -> Self {

@@ -203,6 +203,7 @@ impl CommandLine {
         let (cluster, master) = self.destination(cluster, master)?;
         let may_be_yarn = master.as_ref().is_none_or(|master| *master == Master::Yarn);
         let may_be_standalone = matches!(master, None | Some(Master::Standalone(_)));
+        let is_kubernetes = master == Some(Master::Kubernetes);
         let by_yarns_name =
             |queue: &str| queue.strip_prefix("root.").unwrap_or(queue).replace('.', "/").parse();
         let named_queue = self.value("--queue").filter(|_| !may_be_yarn);
@@ -213,10 +214,10 @@ impl CommandLine {
         // Spark passes over a flag that its master has no use for, and keeps only what the settings say.
         for (name, applies) in [
             ("spark.yarn.queue", may_be_yarn),
-            ("spark.executor.instances", may_be_yarn),
+            ("spark.executor.instances", may_be_yarn || is_kubernetes),
             ("spark.cores.max", may_be_standalone),
-            ("spark.executor.cores", may_be_yarn || may_be_standalone),
-            ("spark.executor.memory", may_be_yarn || may_be_standalone),
+            ("spark.executor.cores", may_be_yarn || may_be_standalone || is_kubernetes),
+            ("spark.executor.memory", may_be_yarn || may_be_standalone || is_kubernetes),
             ("spark.driver.cores", mode == Some(DeployMode::Cluster) || master.is_none()),
         ] {
             if !applies {
@@ -231,11 +232,11 @@ impl CommandLine {
         let usual_name =
             environment.get("SPARK_YARN_APP_NAME").filter(|_| may_be_yarn).map_or(usual_name, String::as_str);
         conf.set_beneath("spark.app.name", usual_name, "Spark's default");
-        let is_local = !may_be_yarn && !may_be_standalone;
+        let is_local = !may_be_yarn && !may_be_standalone && !is_kubernetes;
         let waits = [
             ("yarn.submit", may_be_yarn),
             ("standalone.submit", may_be_standalone),
-            ("kubernetes.submission", false),
+            ("kubernetes.submission", is_kubernetes),
         ]
         .into_iter()
         .filter(|(_, applies)| *applies || is_local)

@@ -52,6 +52,8 @@ pub enum Master {
         tries: Option<u32>,
     },
     Yarn,
+    /// The one that the server runs on, whatever address is given.
+    Kubernetes,
     /// With its whole URL, as is `Connect`.
     Standalone(String),
     Connect(String),
@@ -107,12 +109,13 @@ impl FromStr for Master {
             Some(("spark", addresses)) => {
                 addresses.split(',').all(is_address).then(|| Self::Standalone(text.into()))
             }
+            Some(("k8s", _)) => Some(Self::Kubernetes),
             Some(("sc", _)) => Some(Self::Connect(text.into())),
             Some(_) => None,
         };
         master.ok_or_else(|| {
             Invalid::new(format!("{} is not a master that Neap can submit to", quoted(text)))
-                .hint("write `local[N]`, `yarn` or `spark://HOST:PORT`")
+                .hint("write `local[N]`, `yarn`, `spark://HOST:PORT` or `k8s://HOST`")
         })
     }
 }
@@ -125,6 +128,7 @@ impl fmt::Display for Master {
                 write!(f, "local[{threads}{}]", tries.map(|tries| format!(",{tries}")).unwrap_or_default())
             }
             Self::Yarn => f.write_str("yarn"),
+            Self::Kubernetes => f.write_str("k8s://https://kubernetes.default.svc"),
             Self::Standalone(url) | Self::Connect(url) => f.write_str(url),
         }
     }

@@ -5,6 +5,7 @@
 
 mod access;
 mod cluster;
+mod container;
 mod env;
 mod files;
 mod graph;
@@ -32,6 +33,7 @@ mod workflow;
 
 pub use access::{Access, Principal, QueueRule, Role, RunAs};
 pub use cluster::{Cluster, DeployMode, Master};
+pub use container::{Kubernetes, OnLost, PodSettings, Sidecar, Volume};
 pub use env::EnvValue;
 pub use files::{Digest, RelativePath, Source, Upload, Uploads};
 pub use graph::Graph;

@@ -80,7 +80,9 @@ impl AddAssign<&Self> for Resources {
 impl fmt::Display for Resources {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{} CPU", self.cpu)?;
-        self.named.iter().try_for_each(|(name, amount)| write!(f, ", {amount} {name}"))?;
+        // That one task is one pod goes without saying.
+        let mut named = self.named.iter().filter(|(name, amount)| (name.as_str(), **amount) != ("pods", 1));
+        named.try_for_each(|(name, amount)| write!(f, ", {amount} {name}"))?;
         write!(f, " and {}", self.memory.rounded())
     }
 }

@@ -51,6 +51,9 @@ pub struct Runtime {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<String>)]
     pub home: Option<PathBuf>,
+    /// What has this Spark on Kubernetes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
     /// Uploaded. One that is another version of a jar of Spark's takes its place.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub jars: Vec<Source>,
@@ -103,6 +106,7 @@ impl Runtime {
     pub(crate) fn read_from(mut fields: Fields) -> Option<Self> {
         let name = fields.required("name", "default");
         let (version, home) = (fields.optional("version"), fields.optional("home"));
+        let image = fields.get("image").and_then(|image| crate::container::read_image(&image));
         let jars: Vec<Source> = fields.or_default("jars");
         let (packages, python): (Vec<String>, Vec<String>) =
             (fields.or_default("packages"), fields.or_default("python"));
@@ -144,10 +148,11 @@ impl Runtime {
             let invalid = Invalid::new("a runtime has `version` or `home`, not both");
             fields.field.note(|| invalid.hint("a home has its own version").at(["version"]));
         }
-        fields.finish(&["image", "catalog"]);
+        fields.finish(&["catalog"]);
         Some(Self {
             name: name?,
             version,
+            image,
             home,
             jars,
             packages,

@@ -3,8 +3,9 @@
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
+use crate::container::read_kubernetes;
 use crate::read::{self, Field, Read};
-use crate::{Cpu, Invalid, ManifestFile, Memory, NodeTraits, QueueRule};
+use crate::{Cpu, Invalid, Kubernetes, ManifestFile, Memory, NodeTraits, QueueRule};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Settings {
@@ -16,6 +17,8 @@ pub struct Settings {
     /// In place of the home's `token` and `secrets.key`.
     pub token_file: Option<PathBuf>,
     pub secrets_key_file: Option<PathBuf>,
+    /// Tasks are pods of the cluster that `KUBECONFIG` names, or that the server is in.
+    pub kubernetes: Option<Kubernetes>,
     /// Not in the file: what the database says that replicas share gives way to what this one has.
     pub replaces_shared: bool,
     /// Lets `listen` be beyond loopback, although tokens then cross the network in the clear.
@@ -111,6 +114,7 @@ impl Settings {
             advertise: self.advertise.or(others.advertise),
             token_file: self.token_file.or(others.token_file),
             secrets_key_file: self.secrets_key_file.or(others.secrets_key_file),
+            kubernetes: self.kubernetes.or(others.kubernetes),
             replaces_shared: self.replaces_shared,
             allow_plaintext: self.allow_plaintext || others.allow_plaintext,
             tls_cert: self.tls_cert.or(others.tls_cert),
@@ -141,6 +145,7 @@ impl Read for Settings {
             advertise: fields.optional("advertise"),
             token_file: fields.optional("token_file"),
             secrets_key_file: fields.optional("secrets_key_file"),
+            kubernetes: fields.get("kubernetes").and_then(|field| read_kubernetes(&field)),
             replaces_shared: false,
             allow_plaintext: fields.or_default("allow_plaintext"),
             tls_cert: fields.optional("tls_cert"),
@@ -159,7 +164,7 @@ impl Read for Settings {
             is_automatic: false,
             log_files: fields.number("log_files", 2..=1_000_000),
         };
-        fields.finish(&["kubernetes"]);
+        fields.finish(&[]);
         Some(settings)
     }
 }

@@ -7,20 +7,21 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::container::{read_image, read_sidecars, read_volumes};
 use crate::placement::read_gang;
 use crate::problem::quoted;
 use crate::read::{Field, Fields, Read};
 use crate::resources::read_named;
 use crate::template::Scope;
 use crate::{
-    Count, Cpu, EnvValue, Gang, Invalid, Memory, Name, Period, Placement, Problem, RelativePath, Source,
-    Spark, SparkVersion, limits,
+    Count, Cpu, EnvValue, Gang, Invalid, Memory, Name, OnLost, Period, Placement, PodSettings, Problem,
+    RelativePath, Sidecar, Source, Spark, SparkVersion, Volume, limits,
 };
 
 /// Fields of a task that belong to features this version lacks.
-pub(crate) const UNBUILT: &[&str] = &["image", "sql", "volumes", "on_lost"];
+pub(crate) const UNBUILT: &[&str] = &["sql"];
 
-/// What to run, with what, and how often. It has `run` or `spark`.
+/// What to run, with what, and how often. It has `run` or `spark`, or else only an `image`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Task {
@@ -61,6 +62,18 @@ pub struct Task {
     /// From SIGTERM to SIGKILL.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub grace: Option<Period>,
+    /// This and the fields after it are for Kubernetes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
+    /// By the path at which each is mounted.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub volumes: BTreeMap<String, Volume>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub sidecars: BTreeMap<String, Sidecar>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod: Option<Box<PodSettings>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub on_lost: Option<OnLost>,
 }
 
 /// A shell script, or a program and its arguments.
@@ -84,6 +97,8 @@ pub struct Overrides {
     /// Makes each step that is in no gang a gang of its own.
     pub gang: bool,
     pub priority: Option<i32>,
+    /// For the steps that name none.
+    pub image: Option<String>,
     /// For the steps that run Spark, as are the next two.
     pub runtime: Option<Name>,
     pub spark_version: Option<SparkVersion>,
@@ -113,6 +128,11 @@ impl Task {
 
     pub fn grace(&self) -> Period {
         self.grace.unwrap_or(Period::seconds(10))
+    }
+
+    /// Where a claim can be mounted is known to kube-scheduler alone, which then places the task.
+    pub fn has_claims(&self) -> bool {
+        self.volumes.values().any(|volume| volume.claim.is_some())
     }
 
     /// How long to wait after the given number of failures, or `None` if no retry is left.
@@ -157,6 +177,7 @@ impl Task {
         self.retries = overrides.retries.or(self.retries);
         self.timeout = overrides.timeout.or(self.timeout);
         self.resources.extend("gpu".parse().ok().zip(overrides.gpu.map(u64::from)));
+        self.image = self.image.take().or(overrides.image.clone());
         self.resources.retain(|_, count| *count > 0);
         if let Some(spark) = &mut self.spark {
             if overrides.runtime.is_some() {
@@ -224,6 +245,11 @@ impl Task {
             retries: fields.number("retries", 0..=limits::RETRIES),
             backoff: fields.optional("backoff"),
             grace: fields.optional("grace"),
+            image: fields.get("image").and_then(|image| read_image(&image)),
+            volumes: read_volumes(fields),
+            sidecars: read_sidecars(fields),
+            pod: fields.optional("pod").map(Box::new),
+            on_lost: fields.optional("on_lost"),
             ..Self::read_demands(fields)
         };
         match (fields.has("run"), fields.has("spark")) {
@@ -232,7 +258,7 @@ impl Task {
                     .hint("make them two steps")
                     .at(["spark"])
             }),
-            (false, false) if !fields.has("sql") => fields.field.note(|| {
+            (false, false) if !fields.has("sql") && !fields.has("image") => fields.field.note(|| {
                 Invalid::new("there is nothing to run")
                     .hint("add `run: COMMAND` or `spark: {main: FILE}`")
                     .at::<&str>([])

@@ -176,7 +176,7 @@ fn mistakes_in_runtimes_clusters_and_spark_are_named() {
     ];
     let job = [
         ("spark: {main: a.py, cluster: a, master: yarn}", "3:41 a cluster has its own master"),
-        ("spark: {main: a.py, master: 'k8s://m'}", "3:29 `k8s://m` is not a master"),
+        ("spark: {main: a.py, master: 'mesos://m'}", "3:29 `mesos://m` is not a master"),
         ("spark: {main: a.py, class: A}", "3:28 a Python program has no `class`"),
         ("spark: {main: a.py, files: ['a,b']}", "3:29 Spark cannot take the file `a,b`"),
         ("spark: {main: a.py, runtime: a/b}", "3:30 `a/b` is not a valid name"),

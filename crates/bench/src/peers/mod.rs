@@ -13,6 +13,7 @@ use crate::spark;
 #[derive(Clone, Copy)]
 pub enum Peer {
     HyperQueue,
+    Kubernetes,
     Nomad,
     Spark,
 }
@@ -30,6 +31,7 @@ impl Peer {
         }
         match self {
             Self::HyperQueue => hyperqueue::install(&directory)?,
+            Self::Kubernetes => crate::kubernetes::cluster::install(&directory)?,
             Self::Nomad => nomad::install(&directory)?,
             Self::Spark => spark::install::install(&directory)?,
         }
@@ -39,6 +41,7 @@ impl Peer {
     pub fn directory(self, tools: &Path) -> PathBuf {
         tools.join(match self {
             Self::HyperQueue => format!("hyperqueue-{}", hyperqueue::VERSION),
+            Self::Kubernetes => "kube-lab".into(),
             Self::Nomad => format!("nomad-{}", nomad::VERSION),
             Self::Spark => format!("spark-{}", spark::install::LINE),
         })

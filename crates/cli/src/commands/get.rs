@@ -144,6 +144,10 @@ fn run_text(run: &Run, connection: &Connection) -> String {
         let notes = failure
             .map(|attempt| attempt.verdict())
             .into_iter()
+            .chain((!step.executors.is_empty()).then(|| {
+                let running = step.executors.iter().filter(|executor| !executor.state.has_ended()).count();
+                format!("{running} of {} executors running", step.executors.len())
+            }))
             .chain(directory.map(|path| format!("files in {}", path.display())));
         let (tasks, attempts) = (format!("{done}/{}", step.count), step.attempts.len().to_string());
         [
@@ -244,7 +248,13 @@ fn node_table(nodes: &[Node]) -> String {
             cpu,
             memory,
             listed(&node.pools),
-            listed(node.labels.iter().map(|(label, value)| format!("{label}={value}"))),
+            // Every node of a cluster has several of Kubernetes' own.
+            listed(
+                node.labels
+                    .iter()
+                    .filter(|(label, _)| !label.trim_start_matches("beta.").starts_with("kubernetes.io/"))
+                    .map(|(label, value)| format!("{label}={value}")),
+            ),
             listed(notes),
         ]
     };

@@ -13,8 +13,14 @@ use crate::terminal::write_output;
 pub async fn logs(logs: Logs, format: Format) -> Result<Status> {
     let connection = Connection::open()?;
     let id = connection.find_run(&logs.run).await?;
-    let query =
-        WatchQuery { follow: logs.follow, output: true, step: logs.step, index: logs.index, attach: false };
+    let query = WatchQuery {
+        follow: logs.follow,
+        output: true,
+        step: logs.step,
+        index: logs.index,
+        executors: !logs.driver,
+        attach: false,
+    };
     let (mut follower, run) = Follower::open(&connection, id, query.clone()).await?;
     let mut transcript =
         Transcript::new(&run, &query, Layout { timestamps: logs.timestamps, grep: logs.grep });

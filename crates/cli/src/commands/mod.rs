@@ -1,6 +1,7 @@
 //! One module for each group of commands.
 
 pub mod apply;
+pub mod doctor;
 pub mod get;
 pub mod logs;
 pub mod nodes;

@@ -31,6 +31,7 @@ pub async fn run(arguments: arguments::Run, format: Format) -> Result<Status> {
             gang,
             priority,
             runtime: arguments.runtime.clone(),
+            image: arguments.image.clone(),
             spark_version: arguments.spark_version.clone(),
             cluster: arguments.cluster.clone(),
         },

@@ -51,6 +51,7 @@ pub fn serve(server: Server) -> Result<Status> {
             ..Settings::default()
         }
         .or(read_settings(&home, server.config, server.database)?);
+        settings.kubernetes = settings.kubernetes.or(server.kubernetes.then(Default::default));
         settings.node.devices.extend(
             "gpu".parse().ok().zip(server.gpu.map(|count| (0..count).map(|id| id.to_string()).collect())),
         );

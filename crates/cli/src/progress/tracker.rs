@@ -96,6 +96,15 @@ impl Tracker {
                         .then(|| format!("{subject} {}", outcome(*state, step.started_at, step.ended_at)));
                 }
             }
+            Event::Attempt { attempt, .. } if attempt.executor.is_some() => {
+                let has_failed = attempt.state == State::Failed;
+                let subject = self.subject(&attempt.step);
+                return attempt
+                    .executor
+                    .as_ref()
+                    .filter(|_| has_failed)
+                    .map(|id| format!("{subject} executor {id} ended: {}", attempt.verdict()));
+            }
             Event::Attempt { attempt, .. } => {
                 self.run.waiting = None;
                 self.preparing.remove(&attempt.serial);

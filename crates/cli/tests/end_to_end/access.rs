@@ -55,6 +55,7 @@ fn expectation(route: &str, digest: &str) -> (u16, Option<Value>) {
         | "DELETE runtimes/{name}"
         | "DELETE clusters/{name}"
         | "GET trace"
+        | "POST doctor"
         | "POST server/stop" => (403, None),
         _ => panic!("say here what `{route}` answers to another tenant"),
     }

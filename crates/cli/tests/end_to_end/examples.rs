@@ -96,7 +96,7 @@ fn blocks(language: &str) -> Vec<String> {
 #[test]
 fn the_manuals_manifests_are_valid_and_its_api_calls_work() {
     let neap = Neap::new();
-    ["extract.py", "aggregate.py"].iter().for_each(|file| neap.write(file, ""));
+    ["extract.py", "aggregate.py", "train.py"].iter().for_each(|file| neap.write(file, ""));
     let manifests: Vec<_> = blocks("yaml").into_iter().filter(|block| block.contains("kind: ")).collect();
     assert!(manifests.len() >= 4);
     for manifest in manifests {

@@ -191,9 +191,14 @@ pub fn until(holds: impl FnMut() -> bool) {
 #[track_caller]
 pub fn within(seconds: u64, mut holds: impl FnMut() -> bool) {
     let started = Instant::now();
+    let mut asked = started;
     while !holds() {
         assert!(started.elapsed() < Duration::from_secs(seconds), "the condition never held");
-        std::thread::sleep(Duration::from_millis(10));
+        // A costly check must leave the cores to what it waits for.
+        std::thread::sleep(
+            (asked.elapsed() * 3).clamp(Duration::from_millis(10), Duration::from_millis(500)),
+        );
+        asked = Instant::now();
     }
 }
 

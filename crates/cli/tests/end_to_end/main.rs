@@ -7,6 +7,7 @@ mod commands;
 mod durability;
 mod examples;
 mod harness;
+mod kubernetes;
 mod logs;
 #[path = "../../../store/tests/both/postgres_server.rs"]
 mod postgres_server;

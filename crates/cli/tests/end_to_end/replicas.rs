@@ -303,17 +303,29 @@ fn a_home_moves_into_postgres_with_its_history_its_secrets_and_its_running_task(
 
 #[test]
 #[ignore = "slow: `make test-cluster` runs it"]
-fn a_move_puts_the_uploads_in_s3() {
-    let (database, s3, neap) = (PostgresServer::new(), S3::start(), Neap::new());
+fn a_move_puts_the_uploads_in_s3_and_for_kubernetes_the_logs_too() {
+    let (database, s3, neap) =
+        (PostgresServer::new(), S3::start_at(&S3::install(), "127.0.0.1"), Neap::new());
     neap.write("words", "uploaded\n");
     neap.apply("{kind: Job, name: a, files: [words], run: cat words}").expect(0);
     neap.ok("server stop");
     let keys = format!("access_key: {}, secret_key: {}", S3::KEY, S3::SECRET);
-    let s3 = format!("s3: {{url: 's3://lake/neap', endpoint: '{}', {keys}}}", s3.endpoint);
-    neap.write("home/config.yaml", &format!("database: '{}'\n{s3}", database.url()));
+    let s3_setting = format!("s3: {{url: 's3://lake/neap', endpoint: '{}', {keys}}}", s3.endpoint);
+    neap.write("home/config.yaml", &format!("database: '{}'\n{s3_setting}", database.url()));
     assert_eq!(neap.json("server move")["uploads"], 1);
     fs::remove_dir_all(neap.home.join("blobs")).unwrap();
     assert_eq!(neap.ok("run a"), "uploaded\n");
+
+    let (database, for_pods) = (PostgresServer::new(), Neap::new());
+    for_pods.ok("run -- echo only the home had this");
+    for_pods.ok("server stop");
+    let s3_setting = s3_setting.replace("lake/neap", "lake/pods");
+    for_pods.write(
+        "home/config.yaml",
+        &format!("database: '{}'\nkubernetes: {{name: neap}}\n{s3_setting}", database.url()),
+    );
+    for_pods.ok("server move");
+    assert!(s3.call("GET", "lake/pods/logs/r1/1.0").stdout.contains("only the home had this"));
 }
 
 /// Clients that submit to every replica without a pause, beside one run of very many quick tasks.

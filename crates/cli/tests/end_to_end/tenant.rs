@@ -66,8 +66,12 @@ impl Neap {
     }
 
     pub fn log_in(&self, token: &str) -> Self {
+        Self::log_in_at(self.json("info")["url"].as_str().unwrap(), token)
+    }
+
+    pub fn log_in_at(url: &str, token: &str) -> Self {
         let user = Self::untouched();
-        user.call_with_input(&format!("login {}", self.json("info")["url"]), token).expect(0);
+        user.call_with_input(&format!("login --allow-plaintext {url}"), token).expect(0);
         user
     }
 

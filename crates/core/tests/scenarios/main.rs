@@ -3,6 +3,7 @@
 mod gangs;
 mod laws;
 mod placement;
+mod pods;
 mod queues;
 mod rig;
 mod runs;

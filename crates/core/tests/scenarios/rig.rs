@@ -4,9 +4,12 @@ use std::collections::BTreeMap;
 
 use neap_core::{Core, Refusal, Submission, Target};
 use neap_model::{
-    AttemptId, Changes, Ending, Launch, Node, Order, Report, RunHistory, Session, Snapshot, Start, Wanted,
+    AttemptId, Changes, Ending, Launch, Node, Order, PodId, Report, RunHistory, Session, Snapshot, Start,
+    Wanted, Wish,
 };
-use neap_spec::{Cause, Manifest, ManifestFile, Name, Nodes, Period, RunId, State, Time, TraceEntry};
+use neap_spec::{
+    Cause, Kubernetes, Manifest, ManifestFile, Name, Nodes, Period, Resources, RunId, State, Time, TraceEntry,
+};
 
 pub struct Rig {
     pub core: Core,
@@ -19,6 +22,14 @@ pub struct Rig {
     pub running: BTreeMap<AttemptId, Launch>,
     pub told_to_stop: Vec<AttemptId>,
     pub started: Vec<AttemptId>,
+    /// On Kubernetes: what admission adds to each pod.
+    pub admission: Option<Resources>,
+    pub refusals: Vec<String>,
+    pub wishes: Vec<Wish>,
+}
+
+pub fn pod(name: &str) -> PodId {
+    PodId { namespace: "neap-default".into(), name: name.into(), uid: name.into() }
 }
 
 pub fn manifests(text: &str) -> Vec<Manifest> {
@@ -40,6 +51,7 @@ pub fn submission(text: &str, params: &[(&str, &str)]) -> Submission {
         key: None,
         is_attached: false,
         replays: None,
+        guest: None,
     }
 }
 
@@ -62,11 +74,11 @@ impl Rig {
             } else {
                 format!("{}{number}", group.name).parse().unwrap()
             };
-            Node {
-                spec: group.traits.node(name, group.cpu, group.memory),
-                devices: group.traits.devices.clone(),
-                session: Session(1),
-            }
+            Node::new(
+                group.traits.node(name, group.cpu, group.memory),
+                group.traits.devices.clone(),
+                Session(1),
+            )
         };
         let nodes =
             groups.flat_map(|group| (1..=group.count).map(move |number| (group, number))).map(node).collect();
@@ -80,6 +92,9 @@ impl Rig {
             running: BTreeMap::new(),
             told_to_stop: vec![],
             started: vec![],
+            admission: None,
+            refusals: vec![],
+            wishes: vec![],
         };
         rig.restart();
         rig
@@ -123,6 +138,11 @@ impl Rig {
             last_run: self.stored.runs.keys().last().map_or(0, |id| id.0),
             tenancy: Default::default(),
         });
+        if self.admission.is_some() {
+            let courier = Some(("neap".into(), "http://neap".into()));
+            let kubernetes = Kubernetes { image: Some("any".into()), courier, ..Kubernetes::default() };
+            self.core.report(Report::Kubernetes(kubernetes.into(), self.nodes.clone()), self.now);
+        }
         self.nodes.iter().for_each(|node| self.core.report(Report::Node(node.clone()), self.now));
         let Some(Order::Adopt(wanted)) = self.core.take_effects().orders.pop() else {
             panic!("it must adopt")
@@ -212,11 +232,25 @@ impl Rig {
                 let id = launch.attempt;
                 assert!(!self.started.contains(&id), "{id} starts twice");
                 self.started.push(id);
+                let report = match &self.admission {
+                    Some(added) if launch.pod.is_none() => {
+                        let mut size = launch.resources.clone();
+                        size += added;
+                        Report::Created(id, pod(&id.to_string()), size)
+                    }
+                    _ => Report::Started(id, Start { at: self.now, pid: 1 }),
+                };
                 self.running.insert(id, *launch);
-                self.core.report(Report::Started(id, Start { at: self.now, pid: 1 }), self.now);
+                self.core.report(report, self.now);
             }
             Order::Stop(id, _) if self.told_to_stop.contains(&id) => {}
             Order::Stop(id, _) => self.told_to_stop.push(id),
+            Order::Bind(id) => {
+                assert!(self.attempt(id).pod.is_some(), "{id} is bound before its pod is stored");
+                self.core.report(Report::Started(id, Start { at: self.now, pid: 0 }), self.now);
+            }
+            Order::Refuse(pod, reason) => self.refusals.push(format!("{}: {reason}", pod.name)),
+            Order::Wish(wishes) => self.wishes = wishes,
             Order::Adopt(_) | Order::Release(_) => {}
         }
     }
@@ -288,11 +322,13 @@ impl Rig {
         nodes
     }
 
-    /// `step`, or `step.index` if it has several tasks.
+    /// `step`, or `step.index` if it has several tasks, or `step+executor`.
     fn label(&self, id: AttemptId) -> String {
         let attempt = &self.stored.attempts[&id];
         let count = self.stored.plans[&id.run].workflow.step(attempt.step).1.task.count();
-        if count > 1 {
+        if let Some(executor) = &attempt.executor {
+            format!("{}+{}", attempt.step_name, executor.id)
+        } else if count > 1 {
             format!("{}.{}", attempt.step_name, attempt.index)
         } else {
             attempt.step_name.to_string()

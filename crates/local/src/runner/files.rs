@@ -10,17 +10,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 use neap_blobs::Blobs;
-use neap_logs::Writer;
-use neap_model::{Account, Input, Launch};
-use neap_spec::{RelativePath, Stream, Time};
+use neap_logs::{COLLECTED_BYTES, Writer};
+use neap_model::{Account, AttemptId, Input, Launch};
+use neap_spec::{Digest, RelativePath, Time, Upload};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use walkdir::WalkDir;
 
 use crate::Places;
 use crate::accounts::act_as;
-
-/// Of another account's `NEAP_LOG_DIR`, where a sparse file could keep a thread reading for days.
-const COLLECTED_BYTES: u64 = 1 << 30;
 
 /// Never a link, nor one of the server's own descriptors by way of `/proc`, and it does not wait on a pipe.
 fn open(path: &Path, flags: OFlags, mode: Mode) -> io::Result<File> {
@@ -48,20 +45,34 @@ fn is_copy(from: File, to: &Path) -> io::Result<bool> {
     Ok(is_alike && neap_blobs::digest(from)? == neap_blobs::digest(open_to_read(to)?)?)
 }
 
-/// Inputs are copied, since a task may change them. Where the file system can share blocks, it does.
 pub fn lay(launch: &Launch, places: &Places, blobs: &Blobs) -> Result<()> {
     let (work, account) = (places.work(launch.attempt), launch.plan.identity.account.as_ref());
-    for input in launch.inputs.iter() {
+    lay_into(
+        &work,
+        account,
+        (&launch.inputs, |from| places.work(from)),
+        (&launch.files, |digest| blobs.path(digest)),
+    )
+}
+
+/// Inputs and files come with where each is to be found. They are copied, since a task may change them.
+pub fn lay_into(
+    work: &Path,
+    account: Option<&Account>,
+    (inputs, makers_work): (&[Input], impl Fn(AttemptId) -> PathBuf),
+    (files, blob): (&[Upload], impl Fn(&Digest) -> PathBuf),
+) -> Result<()> {
+    for input in inputs {
         // An output inside another output of the same attempt comes along with that one.
         let contains = |outer: &Input| outer.from == input.from && is_inside(&input.path, &outer.path);
-        if !input.path.as_str().contains('/') || !launch.inputs.iter().any(contains) {
-            act_as(account, || lay_input(input, &places.work(input.from), &work))
+        if !input.path.as_str().contains('/') || !inputs.iter().any(contains) {
+            act_as(account, || lay_input(input, &makers_work(input.from), work))
                 .with_context(|| format!("cannot lay the output `{}` of `{}`", input.path, input.step))?;
         }
     }
-    for file in &launch.files {
+    for file in files {
         let lay_file = |blob| {
-            let target = make_parents(&work, file.path.as_ref())?;
+            let target = make_parents(work, file.path.as_ref())?;
             match fs::symlink_metadata(&target) {
                 Err(_) => copy(blob, &target, Some(if file.executable { 0o755 } else { 0o644 })),
                 Ok(_) if is_copy(blob, &target)? => Ok(()),
@@ -70,7 +81,7 @@ pub fn lay(launch: &Launch, places: &Places, blobs: &Blobs) -> Result<()> {
                 )),
             }
         };
-        File::open(blobs.path(&file.digest))
+        File::open(blob(&file.digest))
             .and_then(|blob| act_as(account, || lay_file(blob)))
             .with_context(|| format!("cannot lay the file `{}`", file.path))?;
     }
@@ -134,15 +145,21 @@ pub fn keep_outputs(launch: &Launch, places: &Places) -> Result<()> {
     act_as(launch.plan.identity.account.as_ref(), || sync_outputs(launch, places))
 }
 
+pub fn check_output(work: &Path, output: &Path) -> Result<()> {
+    let path = work.join(output);
+    fs::symlink_metadata(&path).map_err(|_| anyhow!("it did not make its output `{}`", output.display()))?;
+    if path.ancestors().skip(1).take_while(|folder| folder.starts_with(work)).any(Path::is_symlink) {
+        bail!("its output `{}` lies behind a link", output.display());
+    }
+    Ok(())
+}
+
 fn sync_outputs(launch: &Launch, places: &Places) -> Result<()> {
     let (task, work) = (places.task(launch.attempt), places.work(launch.attempt));
     for output in &launch.outputs {
         let path = work.join(output);
-        fs::symlink_metadata(&path).map_err(|_| anyhow!("it did not make its output `{output}`"))?;
+        check_output(&work, output.as_ref())?;
         for folder in path.ancestors().skip(1).take_while(|folder| folder.starts_with(&task)) {
-            if folder.is_symlink() {
-                bail!("its output `{output}` lies behind a link");
-            }
             open_to_read(folder)?.sync_all()?;
         }
         for entry in WalkDir::new(&path).follow_root_links(false) {
@@ -161,28 +178,19 @@ fn sync_outputs(launch: &Launch, places: &Places) -> Result<()> {
 
 /// Adds the files in `NEAP_LOG_DIR` to the log. Done again after a crash, it writes the same bytes in the same place.
 pub fn collect_logs(directory: &Path, account: Option<&Account>, mut log: Writer, time: Time) -> Result<()> {
-    let mut buffer = vec![0; 64 << 10];
     let mut left = account.map_or(u64::MAX, |_| COLLECTED_BYTES);
     let mut entries = WalkDir::new(directory).follow_root_links(false).sort_by_file_name().into_iter();
     while let Some(entry) = act_as(account, || entries.next().transpose().map_err(io::Error::from))? {
         if !entry.file_type().is_file() {
             continue;
         }
-        let heading = format!("==> {} <==\n", entry.path().strip_prefix(directory)?.display());
-        log.append(Stream::Note, time, heading.as_bytes());
-        let (mut file, mut last) = (act_as(account, || open_to_read(entry.path()))?.take(left), b'\n');
-        while let length @ 1.. = file.read(&mut buffer)? {
-            log.append(Stream::File, time, &buffer[..length]);
-            log.flush()?;
-            last = buffer[length - 1];
-        }
-        log.append(Stream::File, time, if last == b'\n' { b"" } else { b"\n" });
-        log.finish(time);
-        left = file.limit();
+        left = log.append_file(
+            entry.path().strip_prefix(directory)?,
+            act_as(account, || open_to_read(entry.path()))?,
+            left,
+            time,
+        )?;
         if left == 0 {
-            let mark = format!("[neap: log files cut at {} GiB]\n", COLLECTED_BYTES >> 30);
-            log.append(Stream::Note, time, mark.as_bytes());
-            log.finish(time);
             break;
         }
     }

@@ -23,7 +23,7 @@ impl Inspector {
     pub async fn launch(&self, launch: Launch) -> Option<LaunchReport> {
         match launch.program {
             Program::Spark(_) => remains::launch(&self.0.log(launch.attempt)),
-            Program::Command(_) => self.preview(launch).await.ok(),
+            _ => self.preview(launch).await.ok(),
         }
     }
 

@@ -24,6 +24,7 @@ use tokio::time::Instant;
 
 use self::directories::Directories;
 pub(crate) use self::files::open_to_read;
+pub use self::files::{check_output, lay_into};
 pub use self::inspector::Inspector;
 use self::link::Link;
 use self::stager::Stager;
@@ -180,6 +181,7 @@ impl Runner {
                 self.start(id, link);
             }
             Order::Stop(id, grace) => self.stop(id, grace, link),
+            Order::Bind(_) | Order::Refuse(..) | Order::Wish(_) => {}
             Order::Release(id) => {
                 self.tasks.remove(&id).and_then(|task| task.standby).inspect(|standby| self.tidy(*standby));
                 self.directories.forget(id);
@@ -207,7 +209,7 @@ impl Runner {
         self.session = session;
         self.stager.standbys().forget_all();
         let Config { node, devices, .. } = &self.stager.config;
-        self.stager.report(Report::Node(Node { spec: node.clone(), devices: devices.clone(), session }));
+        self.stager.report(Report::Node(Node::new(node.clone(), devices.clone(), session)));
 
         let mut kept: HashMap<_, _> = kept.into_iter().collect();
         let mut wanted: Vec<_> = self.tasks.keys().copied().collect();

@@ -57,6 +57,7 @@ pub fn report(launch: &Launch, spawn: &Spawn, spark: Option<&Invocation>) -> Lau
         (name.clone(), Sourced { value: mask(shown(name, &setting.value)), origin: setting.origin.clone() })
     });
     let mut report = LaunchReport {
+        image: None,
         command: spark.map_or(&spawn.arguments, |spark| &spark.command).iter().map(word).collect(),
         directory: spawn.directory.display().to_string(),
         environment: spawn.environment.iter().map(variable).collect(),

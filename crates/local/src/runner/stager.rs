@@ -119,7 +119,7 @@ impl Stager {
             attempt: launch.attempt,
             arguments: match &launch.program {
                 Program::Command(arguments) => looked_up_by(account.as_ref(), arguments.clone()),
-                Program::Spark(_) => Vec::new(),
+                Program::Spark(_) | Program::Guest | Program::Executor => Vec::new(),
             },
             directory: callers.map_or_else(|| self.places(account.as_ref()).work(launch.attempt), Into::into),
             environment,

@@ -92,7 +92,7 @@ impl Equipment {
         if let Some(((s3, _), hadoop)) = self.s3.as_ref().zip(kit.release.hadoop()) {
             presets::s3(s3, hadoop, &mut application.conf);
         }
-        application.add_neaps_settings(&place.task.display().to_string(), place.has_own_directory);
+        application.add_machines_settings(&place.task.display().to_string(), place.has_own_directory);
         let shipped = outside::equip(self, &mut application, place, environment);
 
         let is_here = application.has_driver_here();

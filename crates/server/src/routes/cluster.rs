@@ -6,7 +6,6 @@ use axum::http::Uri;
 use axum::response::Response;
 use neap_api::{self as api, CordonRequest};
 use neap_core::{Core, Rights};
-use neap_local::Inspector;
 use neap_spec::{Name, Pool, RunId, Time};
 use neap_store::RunFilter;
 use serde::Deserialize;
@@ -20,6 +19,7 @@ use super::gate::Who;
 use super::pages::page;
 use crate::engine::Turn;
 use crate::failure::{Failure, Result};
+use crate::inspector::Inspector;
 use crate::trace;
 
 const TRACE_PAGE: usize = 500;

@@ -4,6 +4,7 @@ mod audit;
 mod blobs;
 mod catalog;
 mod cluster;
+mod doctor;
 mod extract;
 mod gate;
 mod pages;
@@ -94,6 +95,7 @@ fn for_server_admins() -> OpenApiRouter<Arc<App>> {
         .routes(routes!(spark::delete_runtime))
         .routes(routes!(spark::delete_cluster))
         .routes(routes!(cluster::history))
+        .routes(routes!(doctor::examine))
         .routes(routes!(system::stop))
 }
 
@@ -117,5 +119,6 @@ pub(crate) fn router(app: Arc<App>) -> Router {
         .fallback(unknown)
         .layer(DefaultBodyLimit::max(neap_spec::limits::EXPANDED_BYTES))
         .layer(middleware::from_fn_with_state(app.clone(), gate::admit))
-        .with_state(app)
+        .with_state(app.clone())
+        .merge(app.runner.routes())
 }

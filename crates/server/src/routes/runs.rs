@@ -42,8 +42,8 @@ impl App {
     /// Fills in how its latest attempts were started.
     async fn add_launches(&self, run: &mut api::Run) -> Result<()> {
         let history = self.history(run.id).await?;
-        if run.state.has_ended() && history.plan.spark.is_some() {
-            self.restore_logs(run.id).await?;
+        if history.plan.spark.is_some() {
+            self.restore_logs(run.id, run.state.has_ended()).await?;
         }
         let latest = &history.attempts[history.attempts.len().saturating_sub(LAUNCHES)..];
         for (record, launch) in
@@ -72,8 +72,12 @@ impl App {
 
     /// Fills in `waiting`.
     async fn explain(&self, runs: &mut [api::Run]) {
+        // A pod's node may have gone silent.
         let is_busy = |run: &api::Run| {
-            run.steps.iter().flat_map(|step| &step.attempts).any(|attempt| !attempt.state.has_ended())
+            run.steps
+                .iter()
+                .flat_map(|step| &step.attempts)
+                .any(|attempt| !attempt.state.has_ended() && attempt.pod.is_none())
         };
         let idle: Vec<_> = runs.iter_mut().filter(|run| !run.state.has_ended() && !is_busy(run)).collect();
         if !idle.is_empty() {
@@ -148,6 +152,7 @@ impl App {
             key,
             is_attached,
             replays: None,
+            guest: None,
         })
     }
 }
@@ -373,7 +378,11 @@ pub(crate) async fn delete(
     if run.state.has_ended() {
         app.delete_archive(id).await?;
         // The files go first: that frees a full disk, and after a crash the run is still there to delete.
-        let serials = run.steps.iter().flat_map(|step| &step.attempts).map(|attempt| attempt.serial);
+        let serials = run
+            .steps
+            .iter()
+            .flat_map(|step| step.attempts.iter().chain(&step.executors))
+            .map(|attempt| attempt.serial);
         let (serials, places): (Vec<_>, _) = (serials.collect(), app.places.clone());
         tokio::task::spawn_blocking(move || {
             serials.into_iter().try_for_each(|serial| places.remove_task(AttemptId { run: id, serial }))?;

@@ -84,7 +84,7 @@ pub(crate) async fn logs(
 ) -> Result<Response> {
     let LogQuery { follow, step, index, timestamps, grep } = query;
     let grep = grep.map(|pattern| pattern.parse()).transpose().map_err(Failure::bad_request)?;
-    let query = WatchQuery { follow, output: true, step, index, attach: false };
+    let query = WatchQuery { follow, output: true, step, index, executors: true, attach: false };
     let (watch, run) = Watch::open(app, &who, id, query.clone()).await?;
     let mut transcript = Transcript::new(&run, &query, Layout { timestamps, grep });
     let text = stream! {

@@ -22,6 +22,9 @@ public final class Listener extends SparkListener implements Runnable {
 
   public Listener(SparkConf conf) {
     this.conf = conf;
+    if (conf.getBoolean("spark.neap.watchMain", false)) {
+      Lingering.watchMain();
+    }
   }
 
   static long lastBusyAt() {

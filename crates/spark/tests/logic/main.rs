@@ -32,7 +32,7 @@ impl Setup<'_> {
         let cluster = (!self.cluster.is_empty()).then(|| manifest("Cluster", self.cluster));
         let cluster = if let Some(Manifest::Cluster(cluster)) = &cluster { Some(cluster) } else { None };
         let ceiling = &Resources::new(Cpu::cores(4), Memory::mib(8192));
-        let context = Context { runtime: Some(&runtime), cluster, ceiling, quota: self.quota };
+        let context = Context { runtime: Some(&runtime), cluster, ceiling, quota: self.quota, is_pod: false };
         Application::of(&job.task, job.task.spark.as_ref().unwrap(), context)
             .map_err(|problem| problem.to_string())
     }

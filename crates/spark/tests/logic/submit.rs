@@ -211,7 +211,7 @@ fn mistakes_are_named() {
         ("--conf spark.a a.py", "`spark.a` has no `=`"),
         ("--deploy-mode Cluster a.py", "`Cluster` is not a deploy mode"),
         ("--master yarn-cluster a.py", "--master: `yarn-cluster` is not a master"),
-        ("--master spark://m a.py", "write `local[N]`, `yarn` or `spark://HOST:PORT`"),
+        ("--master spark://m a.py", "write `local[N]`, `yarn`, `spark://HOST:PORT` or `k8s://HOST`"),
         ("--master local[0] a.py", "is not a master"),
         ("--master local --remote sc://m a.py", "`--remote` goes with neither"),
         ("--master local --cluster prod a.py", "a cluster has its own master"),

@@ -77,7 +77,9 @@ pub async fn spark_submit(words: Vec<OsString>) -> Result<Status> {
     // `--supervise` means nothing to YARN, which tries again by itself.
     job.task.retries = job.task.retries.filter(|_| master != Some(&Master::Yarn));
     let (is_client, mut caller) = (mode == DeployMode::Client, caller(true)?);
-    if is_local_owner() {
+    if is_local_owner() && connection.client.get::<neap_api::Info>("info").await?.kubernetes {
+        caller = Default::default();
+    } else if is_local_owner() {
         (caller.env, caller.directory) = (environment, caller.directory.filter(|_| is_client));
     }
     if caller.directory.is_some() {

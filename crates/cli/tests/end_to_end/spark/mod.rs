@@ -19,7 +19,7 @@ use crate::harness::{Neap, Outcome};
 
 const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs");
 /// A JVM of a few seconds ends sooner so.
-const QUICK: &str = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC";
+pub const QUICK: &str = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC";
 
 /// A folder that `make` fills once, and that is kept with the build.
 fn kept(name: &str, make: impl FnOnce(&Path)) -> PathBuf {

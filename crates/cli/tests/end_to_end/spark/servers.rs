@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use rustix::process::{Pid, Signal};
@@ -165,7 +165,7 @@ impl S3 {
     pub const KEY: &str = "the-access-key";
     pub const SECRET: &str = "the-hidden-key";
 
-    pub fn start() -> Self {
+    pub fn install() -> PathBuf {
         let install = |folder: &Path| {
             let mut micromamba = Command::new("micromamba");
             micromamba
@@ -174,7 +174,11 @@ impl S3 {
             Outcome::from(micromamba.output().expect("this test installs SeaweedFS with `micromamba`"))
                 .expect(0);
         };
-        let mut weed = Command::new(kept("seaweedfs", install).join("bin/weed"));
+        kept("seaweedfs", install).join("bin/weed")
+    }
+
+    pub fn start_at(program: &Path, address: &str) -> Self {
+        let mut weed = Command::new(program);
         let ports = free_ports::<8>();
         let parts = ["s3", "master", "volume", "filer"]
             .map(|part| [format!("{part}.port"), format!("{part}.port.grpc")]);
@@ -182,11 +186,14 @@ impl S3 {
             .args(parts.concat().iter().zip(ports).map(|(name, port)| format!("-{name}={port}")));
         let options = "-dir=. -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -master.peers=none \
             -master.volumeSizeLimitMB=64 -volume.max=100 -filer -filer.localSocket=filer.sock \
-            -s3 -s3.ip.bind=127.0.0.1 -s3.port.iceberg=0 -s3.iam=false -s3.localSocket=s3.sock";
+            -s3 -s3.port.iceberg=0 -s3.iam=false -s3.localSocket=s3.sock";
         let keys = [("AWS_ACCESS_KEY_ID", Self::KEY), ("AWS_SECRET_ACCESS_KEY", Self::SECRET)];
-        weed.args(options.split(' ')).envs(keys).env("AWS_EC2_METADATA_DISABLED", "true");
+        weed.args(options.split(' '))
+            .arg(format!("-s3.ip.bind={address}"))
+            .envs(keys)
+            .env("AWS_EC2_METADATA_DISABLED", "true");
         let s3 =
-            Self { _server: Server::start(&mut weed), endpoint: format!("http://127.0.0.1:{}", ports[0]) };
+            Self { _server: Server::start(&mut weed), endpoint: format!("http://{address}:{}", ports[0]) };
         until(|| s3.call("PUT", "lake").code == 0);
         s3
     }

@@ -20,7 +20,7 @@ fn job(fields: &str) -> String {
 }
 
 fn one_setting_serves_jobs_uploads_logs_and_event_logs(version: &str) {
-    let s3 = S3::start();
+    let s3 = S3::start_at(&S3::install(), "127.0.0.1");
     let keys = format!("access_key: {}, secret_key: {}", S3::KEY, S3::SECRET);
     let setting =
         format!("fast_start: false\ns3: {{url: 's3://lake/neap', endpoint: '{}', {keys}}}", s3.endpoint);
