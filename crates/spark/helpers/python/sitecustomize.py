@@ -1,10 +1,9 @@
-"""Python imports this as it starts. It swaps in compiled PySpark, and bounds the wait for forgotten threads."""
+"""Swaps in compiled PySpark as Python starts, and bounds the wait for forgotten threads."""
 
 import importlib.machinery
 import importlib.util
 import os
 import sys
-from typing import Any
 
 HERE = os.path.dirname(__file__)
 
@@ -17,7 +16,11 @@ def use_compiled_pyspark() -> None:
     """Spark's zip files hold only source, which every start would compile again."""
     for position, entry in enumerate(sys.path):
         unpacked = os.path.join(HERE, "compiled", os.path.basename(entry))
-        if entry.startswith(os.environ.get("SPARK_HOME", HERE)) and entry.endswith(".zip") and os.path.isdir(unpacked):
+        if (
+            entry.startswith(os.environ.get("SPARK_HOME", HERE))
+            and entry.endswith(".zip")
+            and os.path.isdir(unpacked)
+        ):
             sys.path[position] = unpacked
 
 
@@ -31,13 +34,16 @@ def bound_the_wait_for_threads() -> None:
     def bounded() -> None:
         returned_at = int(time.time() * 1000)
 
-        def check(*_: Any) -> None:
+        def check(*_: object) -> None:
             pyspark = sys.modules.get("pyspark")
             jvm = pyspark and pyspark.SparkContext._jvm
             if jvm and jvm.neap.Lingering.isOverdue(returned_at):
                 raise Abandoned
 
-        if threading.active_count() == 1 or threading.current_thread() is not threading.main_thread():
+        if (
+            threading.active_count() == 1
+            or threading.current_thread() is not threading.main_thread()
+        ):
             wait_for_threads()
             return
         signal.signal(signal.SIGALRM, check)
@@ -45,7 +51,10 @@ def bound_the_wait_for_threads() -> None:
         try:
             wait_for_threads()
         except Abandoned:
-            print("[neap: the program has ended and Spark is idle, so its other threads are stopped]", file=sys.stderr)
+            print(
+                "[neap: the program has ended and Spark is idle, so its other threads are stopped]",
+                file=sys.stderr,
+            )
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
 

@@ -1,4 +1,4 @@
-"""Uses what most applications do, so that a class-data archive can be made of the classes that it loads."""
+"""Uses what most applications do, so that the classes that it loads can be archived."""
 
 import os
 
@@ -16,6 +16,8 @@ people.withColumn("loud", functions.udf(str.upper)("name")).show()
 people.write.partitionBy("name").parquet(f"file://{here}/people")
 people.write.json(f"file://{here}/lines")
 spark.read.parquet(f"file://{here}/people").createOrReplaceTempView("people")
-spark.read.json(f"file://{here}/lines").union(spark.sql("SELECT id, name, score FROM people")).distinct().collect()
+spark.read.json(f"file://{here}/lines").union(
+    spark.sql("SELECT id, name, score FROM people")
+).distinct().collect()
 spark.range(100).groupBy((functions.col("id") % 3).alias("rest")).count().orderBy("rest").collect()
 spark.stop()
