@@ -12,7 +12,7 @@ use neap_spec::{
 use crate::catalog::{QueueDraft, fix_expiry};
 use crate::run::LiveRun;
 use crate::sizes::{self, Room};
-use crate::{Core, Platform, Refusal, launch, pods};
+use crate::{Core, Platform, Refusal, containers, launch, pods};
 
 #[derive(Clone, Debug)]
 pub enum Target {
@@ -95,7 +95,7 @@ pub(crate) fn check(
     for (task, field) in manifest.tasks_mut().into_iter().zip(fields) {
         let fitted = match &room.kubernetes {
             Some(kubernetes) => pods::fit(task, spark.as_ref(), kubernetes),
-            None => pods::refuse_containers(task),
+            None => containers::fit(task),
         };
         problems.extend(fitted.err().map(|problem| problem.under(&field)));
     }

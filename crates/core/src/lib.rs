@@ -9,6 +9,7 @@ mod attempt;
 mod booking;
 mod catalog;
 mod cluster;
+mod containers;
 mod crew;
 mod durations;
 mod gang;

@@ -23,27 +23,8 @@ pub(crate) struct Wishes {
     pub due: Option<Time>,
 }
 
-fn refuse(field: &str, message: &str, hint: &str) -> Result<(), Problem> {
+pub(crate) fn refuse(field: &str, message: &str, hint: &str) -> Result<(), Problem> {
     Err(Invalid::new(message).hint(hint).at([field]))
-}
-
-/// On one machine.
-pub(crate) fn refuse_containers(task: &Task) -> Result<(), Problem> {
-    let has_master = task.spark.as_ref().is_some_and(|spark| spark.master == Some(Master::Kubernetes));
-    let stated = [
-        ("image", task.image.is_some()),
-        ("volumes", !task.volumes.is_empty()),
-        ("sidecars", !task.sidecars.is_empty()),
-        ("pod", task.pod.is_some()),
-        ("spark", has_master),
-    ];
-    stated.iter().find(|(_, is_stated)| *is_stated).map_or(Ok(()), |(field, _)| {
-        refuse(
-            field,
-            "this is for Kubernetes, and the server runs tasks on its own machine",
-            "remove it, or use a server that was started with `--kubernetes`",
-        )
-    })
 }
 
 /// Gives a task its image, and refuses what cannot be had in a pod or is not a tenant's to have.

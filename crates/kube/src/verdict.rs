@@ -58,8 +58,7 @@ fn disruption(pod: &Pod, ended_at: Option<Time>) -> Option<String> {
 
 fn exit(pod: &Pod, end: &Detail, now: Time) -> Ending {
     let (at, start) = (dated(end.finished_at, now), Start { at: dated(end.started_at, now), pid: 0 });
-    let exited =
-        Ending { start: Some(start), at, exit_code: Some(end.exit_code), cause: None, message: None };
+    let exited = Ending::exit(Some(start), end.exit_code, at);
     let with =
         |cause, message: &str| Ending { cause: Some(cause), message: Some(short(message)), ..exited.clone() };
     match (end.reason.as_str(), disruption(pod, end.finished_at)) {

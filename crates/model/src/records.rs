@@ -225,12 +225,19 @@ pub struct Ending {
     /// A runner says `Cancelled` for whatever it stopped on an order; the core knows why it gave that.
     pub cause: Option<Cause>,
     pub message: Option<String>,
+    /// Each of the task's `values`, if it succeeded.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub values: BTreeMap<Name, String>,
 }
 
 impl Ending {
+    pub fn exit(start: Option<Start>, code: i32, at: Time) -> Self {
+        Self { start, at, exit_code: Some(code), cause: None, message: None, values: BTreeMap::new() }
+    }
+
     /// The end of an attempt for which there is no exit to report.
     pub fn without_exit(cause: Cause, message: Option<String>, at: Time) -> Self {
-        Self { start: None, at, exit_code: None, cause: Some(cause), message }
+        Self { start: None, at, exit_code: None, cause: Some(cause), message, values: BTreeMap::new() }
     }
 
     pub fn state(&self) -> State {

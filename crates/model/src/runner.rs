@@ -156,6 +156,8 @@ pub struct Launch {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Program {
     Command(Vec<String>),
+    /// Neap's own program, with these arguments. On Kubernetes the task's image is Neap's.
+    Own(Vec<String>),
     Spark(Box<SparkLaunch>),
     /// Somebody else has made its pod.
     Guest,

@@ -201,9 +201,6 @@ impl<'a> Replay<'a> {
         self.ends.remove(&(ends_at, id));
         self.runs.entry(id.run).and_modify(|run| run.step_ends[attempt.step] = self.now);
         self.outcome.task_ended(&attempt, cause.is_none(), self.now);
-        self.core.report(
-            Report::Ended(id, Ending { start: None, at: self.now, exit_code: Some(0), cause, message: None }),
-            self.now,
-        );
+        self.core.report(Report::Ended(id, Ending { cause, ..Ending::exit(None, 0, self.now) }), self.now);
     }
 }

@@ -275,3 +275,20 @@ pub(crate) fn read_kubernetes(field: &Field) -> Option<Kubernetes> {
     }
     Some(settings)
 }
+
+pub type Port = String;
+
+pub(crate) fn read_ports(fields: &mut Fields) -> Vec<Port> {
+    fields.or_default("ports")
+}
+
+/// The server's settings for containers on its own machine.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Containers {}
+
+impl Read for Containers {
+    fn read(field: &Field) -> Option<Self> {
+        field.fields()?.finish(&[]);
+        Some(Self {})
+    }
+}

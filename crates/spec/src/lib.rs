@@ -33,9 +33,9 @@ mod workflow;
 
 pub use access::{Access, Principal, QueueRule, Role, RunAs};
 pub use cluster::{Cluster, DeployMode, Master};
-pub use container::{Kubernetes, OnLost, PodSettings, Sidecar, Volume};
+pub use container::*;
 pub use env::EnvValue;
-pub use files::{Digest, RelativePath, Source, Upload, Uploads};
+pub use files::*;
 pub use graph::Graph;
 pub use launch::{JvmStart, LaunchReport, Sourced};
 pub use manifest::{Manifest, ManifestFile};

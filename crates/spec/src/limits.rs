@@ -37,3 +37,5 @@ pub const MANIFESTS_AT_ONCE: usize = 1000;
 pub const PROBLEMS: usize = 100;
 /// Of each kind: volumes, sidecars, labels and annotations.
 pub const POD_PARTS: usize = 32;
+/// Of all of one task's `values`.
+pub const VALUE_BYTES: usize = 64 << 10;

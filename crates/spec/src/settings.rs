@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use crate::container::read_kubernetes;
 use crate::read::{self, Field, Read};
-use crate::{Cpu, Invalid, Kubernetes, ManifestFile, Memory, NodeTraits, QueueRule};
+use crate::{Containers, Cpu, Invalid, Kubernetes, ManifestFile, Memory, NodeTraits, QueueRule};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Settings {
@@ -19,6 +19,7 @@ pub struct Settings {
     pub secrets_key_file: Option<PathBuf>,
     /// Tasks are pods of the cluster that `KUBECONFIG` names, or that the server is in.
     pub kubernetes: Option<Kubernetes>,
+    pub containers: Option<Containers>,
     /// Not in the file: what the database says that replicas share gives way to what this one has.
     pub replaces_shared: bool,
     /// Lets `listen` be beyond loopback, although tokens then cross the network in the clear.
@@ -115,6 +116,7 @@ impl Settings {
             token_file: self.token_file.or(others.token_file),
             secrets_key_file: self.secrets_key_file.or(others.secrets_key_file),
             kubernetes: self.kubernetes.or(others.kubernetes),
+            containers: self.containers.or(others.containers),
             replaces_shared: self.replaces_shared,
             allow_plaintext: self.allow_plaintext || others.allow_plaintext,
             tls_cert: self.tls_cert.or(others.tls_cert),
@@ -146,6 +148,7 @@ impl Read for Settings {
             token_file: fields.optional("token_file"),
             secrets_key_file: fields.optional("secrets_key_file"),
             kubernetes: fields.get("kubernetes").and_then(|field| read_kubernetes(&field)),
+            containers: fields.optional("containers"),
             replaces_shared: false,
             allow_plaintext: fields.or_default("allow_plaintext"),
             tls_cert: fields.optional("tls_cert"),

@@ -7,14 +7,14 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::container::{read_image, read_sidecars, read_volumes};
+use crate::container::{read_image, read_ports, read_sidecars, read_volumes};
 use crate::placement::read_gang;
 use crate::problem::quoted;
 use crate::read::{Field, Fields, Read};
 use crate::resources::read_named;
 use crate::template::Scope;
 use crate::{
-    Count, Cpu, EnvValue, Gang, Invalid, Memory, Name, OnLost, Period, Placement, PodSettings, Problem,
+    Count, Cpu, EnvValue, Gang, Invalid, Memory, Name, OnLost, Period, Placement, PodSettings, Port, Problem,
     RelativePath, Sidecar, Source, Spark, SparkVersion, Volume, limits,
 };
 
@@ -51,6 +51,9 @@ pub struct Task {
     pub files: Vec<Source>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub outputs: Vec<RelativePath>,
+    /// Small files that it writes in its directory, for later steps' templates.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub values: Vec<Name>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retries: Option<u32>,
     /// The wait before the first retry; it doubles for each one after.
@@ -62,12 +65,14 @@ pub struct Task {
     /// From SIGTERM to SIGKILL.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub grace: Option<Period>,
-    /// This and the fields after it are for Kubernetes.
+    /// It runs in a container of this image. The fields after it are about that.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
     /// By the path at which each is mounted.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub volumes: BTreeMap<String, Volume>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub ports: Vec<Port>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub sidecars: BTreeMap<String, Sidecar>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -247,6 +252,8 @@ impl Task {
             grace: fields.optional("grace"),
             image: fields.get("image").and_then(|image| read_image(&image)),
             volumes: read_volumes(fields),
+            ports: read_ports(fields),
+            values: fields.or_default("values"),
             sidecars: read_sidecars(fields),
             pod: fields.optional("pod").map(Box::new),
             on_lost: fields.optional("on_lost"),

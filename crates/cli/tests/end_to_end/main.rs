@@ -4,11 +4,13 @@ mod access;
 mod accounts;
 mod api;
 mod commands;
+mod containers;
 mod durability;
 mod examples;
 mod harness;
 mod kubernetes;
 mod logs;
+mod packages;
 #[path = "../../../store/tests/both/postgres_server.rs"]
 mod postgres_server;
 mod replicas;

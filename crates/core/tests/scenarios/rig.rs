@@ -169,7 +169,7 @@ impl Rig {
     /// A task succeeds, and the server dies before that is committed, but after it has passed on any booked starts.
     /// Returns how many of those there were.
     pub fn crash_after(&mut self, id: AttemptId) -> usize {
-        let ending = Ending { start: None, at: self.now, exit_code: Some(0), cause: None, message: None };
+        let ending = Ending::exit(None, 0, self.now);
         self.core.report(Report::Ended(id, ending), self.now);
         self.core.settle(self.now);
         let starts = self.core.take_booked_starts();
@@ -351,7 +351,7 @@ impl Rig {
     pub fn end(&mut self, id: AttemptId, exit_code: Option<i32>, cause: Option<Cause>) {
         self.running.remove(&id);
         self.told_to_stop.retain(|other| *other != id);
-        self.report(Report::Ended(id, Ending { start: None, at: self.now, exit_code, cause, message: None }));
+        self.report(Report::Ended(id, Ending { exit_code, cause, ..Ending::exit(None, 0, self.now) }));
     }
 
     #[track_caller]

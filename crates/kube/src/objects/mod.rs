@@ -42,7 +42,7 @@ pub fn pod_name(launch: &Launch) -> String {
 /// That in which the task itself runs.
 pub fn container(program: &Program) -> Option<&'static str> {
     match program {
-        Program::Command(_) => Some("task"),
+        Program::Command(_) | Program::Own(_) => Some("task"),
         Program::Spark(_) => Some("spark-kubernetes-driver"),
         Program::Executor => Some(driver::EXECUTOR),
         Program::Guest => None,

@@ -101,6 +101,9 @@ impl Maker<'_> {
         if let Program::Command(words) = &launch.program {
             push(&mut own["command"], words.iter().map(|word| literal(word).into()));
         }
+        if let Program::Own(words) = &launch.program {
+            push(&mut own["args"], words.iter().map(|word| literal(word).into()));
+        }
         // A task that has no files of Neap's runs where its image says.
         if is_spark || has_cargo || !launch.outputs.is_empty() {
             own["workingDir"] = format!("{ROOT}/work").into();

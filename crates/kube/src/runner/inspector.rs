@@ -22,7 +22,7 @@ impl Inspector {
     pub fn launch(&self, launch: &Launch) -> Option<LaunchReport> {
         match launch.program {
             Program::Spark(_) => neap_local::noted_launch(&self.0.shelf.log(launch.attempt)),
-            Program::Command(_) => self.preview(launch).ok(),
+            Program::Command(_) | Program::Own(_) => self.preview(launch).ok(),
             Program::Guest | Program::Executor => None,
         }
     }

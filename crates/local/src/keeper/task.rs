@@ -204,7 +204,7 @@ impl Task {
             Some(Cause::Signal) => exit.signal.map(|signal| format!("it was ended by signal {signal}")),
             _ => None,
         };
-        Ending { start: Some(self.start), at: exit.at, exit_code: Some(exit.code), cause, message }
+        Ending { cause, message, ..Ending::exit(Some(self.start), exit.code, exit.at) }
     }
 }
 

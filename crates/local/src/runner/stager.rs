@@ -119,6 +119,7 @@ impl Stager {
             attempt: launch.attempt,
             arguments: match &launch.program {
                 Program::Command(arguments) => looked_up_by(account.as_ref(), arguments.clone()),
+                Program::Own(arguments) => [&[crate::OWN_PROGRAM.into()], &arguments[..]].concat(),
                 Program::Spark(_) | Program::Guest | Program::Executor => Vec::new(),
             },
             directory: callers.map_or_else(|| self.places(account.as_ref()).work(launch.attempt), Into::into),

@@ -1,0 +1,1 @@
+//! Tasks in containers, on a real engine.

@@ -1,0 +1,1 @@
+//! `files` from archives, HTTP and S3.
