@@ -48,6 +48,7 @@ pub(crate) fn fit(
     };
     let has_files = !task.sources().is_empty()
         || !task.outputs.is_empty()
+        || !task.values.is_empty()
         || runtime.is_some_and(|runtime| !runtime.jars.is_empty());
     let is_plain = |placement: &Arc<Placement>| {
         placement.nodes.tolerate.is_empty()

@@ -18,7 +18,9 @@ pub use accounts::find_account;
 pub use environment::inherited_environment;
 pub use machine::{machine_size, wait_for_exit};
 pub use places::{Places, SocketPath, remove_directory};
-pub use runner::{Config, Inspector, Runner, Secrets, check_output, lay_into};
+pub use runner::{
+    Config, Inspector, Runner, Secrets, Values, check_output, check_values, lay_into, read_values,
+};
 pub use spark::remains::{facts as read_facts, launch as noted_launch, note_launch};
 pub use spark::{Release, conf_directory, read_spark_env};
 pub use system::own_program_detached;

@@ -21,3 +21,4 @@ mod tasks;
 mod tenant;
 mod terminal;
 mod tls;
+mod values;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, File, Permissions};
-use std::io::Seek;
+use std::io::{Seek, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -13,7 +13,7 @@ use reqwest::Client;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::Instant;
 
-use super::{Cargo, HAS_REMAINS, OUTPUTS, REMAINS, URL};
+use super::{Cargo, HAS_REMAINS, OUTPUTS, REMAINS, URL, VALUE_NAMES, VALUES};
 use crate::objects::ROOT;
 
 /// For a server that is restarting, or replicas that are choosing a leader.
@@ -85,7 +85,10 @@ impl Server {
                 archive.append_path_with_name(entry.path(), entry.path().strip_prefix(top)?)?;
             }
         }
-        let file = archive.into_inner()?;
+        self.upload(parcel, archive.into_inner()?).await
+    }
+
+    async fn upload(&self, parcel: &str, file: File) -> Result<()> {
         self.persist(file.metadata()?.len(), async |http| {
             (&file).rewind()?;
             let request =
@@ -158,6 +161,14 @@ pub async fn probe(addresses: &[String]) -> Result<()> {
     Ok(fs::write(LAST_WORDS, words)?)
 }
 
+async fn send_values(work: &Path) -> Result<()> {
+    let Ok(names) = std::env::var(VALUE_NAMES) else { return Ok(()) };
+    let names: Vec<_> = names.split_terminator('/').map(str::parse).collect::<Result<_, _>>()?;
+    let mut file = tempfile::tempfile()?;
+    file.write_all(&serde_json::to_vec(&neap_local::read_values(work, &names)?)?)?;
+    Server::new()?.upload(VALUES, file).await
+}
+
 /// The kubelet stops a sidecar once the task has ended, and that is this one's signal to begin.
 pub async fn keep(outputs: &[String]) -> Result<()> {
     signal(SignalKind::terminate())?.recv().await;
@@ -173,6 +184,7 @@ pub async fn keep(outputs: &[String]) -> Result<()> {
         for output in outputs {
             neap_local::check_output(&work, output.as_ref())?;
         }
+        send_values(&work).await?;
         match outputs {
             [] => Ok(()),
             _ => Server::new()?.send(OUTPUTS, &work, outputs).await.context("cannot keep its outputs"),

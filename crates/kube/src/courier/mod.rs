@@ -1,7 +1,7 @@
 //! Files on their way between the server and pods.
 //!
 //! In a pod, `neap courier fetch` is an init container that lays the task's files, and `neap courier keep` a sidecar that
-//! hands in its outputs, log files and event log once it has ended. The server's end is `routes`.
+//! hands in its outputs, values, log files and event log once it has ended. The server's end is `routes`.
 
 mod errands;
 pub(crate) mod routes;
@@ -21,8 +21,17 @@ pub(crate) const RUNTIMES_JARS: &str = ".neap";
 /// The tar files that an attempt leaves.
 pub(crate) const OUTPUTS: &str = "outputs";
 pub(crate) const REMAINS: &str = "remains";
+/// The parcel with an attempt's values, in JSON.
+pub(crate) const VALUES: &str = "values";
+/// The variable with their names, each followed by a `/`, which no name holds.
+pub(crate) const VALUE_NAMES: &str = "NEAP_VALUES";
 /// Begins the keeper's last words if it has sent any `REMAINS`.
 pub(crate) const HAS_REMAINS: &str = "remains sent\n";
+
+/// Whether its success depends on what the courier hands in.
+pub(crate) fn owes_files(launch: &Launch) -> bool {
+    !launch.outputs.is_empty() || !launch.task().values.is_empty()
+}
 
 /// What is to be laid into a task's directory.
 #[derive(Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use std::path::Path as FilePath;
 use std::sync::Arc;
 
 use axum::Json;
-use axum::body::Body;
+use axum::body::{Body, Bytes};
 use axum::extract::{FromRequestParts, Path, State};
 use axum::http::StatusCode;
 use axum::http::request::Parts;
@@ -15,7 +15,7 @@ use neap_spec::Digest;
 use serde::Deserialize;
 use tokio::io::AsyncReadExt;
 
-use super::{Cargo, OUTPUTS, REMAINS};
+use super::{Cargo, OUTPUTS, REMAINS, VALUES};
 use crate::runner::Shared;
 
 const LARGEST_PARCEL: u64 = 64 << 30;
@@ -113,6 +113,18 @@ async fn take(shared: &Shared, launch: &Launch, parcel: &str, body: Body) -> Res
     shared.shelf.put(launch.attempt, parcel, incoming).await.map_err(failed)
 }
 
+/// They are judged before they are stored, since one may hold a secret.
+async fn take_values(
+    State(shared): State<Arc<Shared>>,
+    Caller(launch): Caller,
+    json: Bytes,
+) -> Result<(), Refusal> {
+    let secrets: Vec<_> = shared.secrets(&launch).unwrap_or_default().into_values().collect();
+    let check = || neap_local::check_values(&serde_json::from_slice(&json)?, &launch.task().values, &secrets);
+    check().map_err(|error| (StatusCode::UNPROCESSABLE_ENTITY, error.to_string()))?;
+    take(&shared, &launch, VALUES, json.into()).await
+}
+
 pub fn router(shared: Arc<Shared>) -> axum::Router {
     let taking = |parcel: &'static str| {
         put(async move |State(shared): State<Arc<Shared>>, Caller(launch): Caller, body: Body| {
@@ -125,6 +137,7 @@ pub fn router(shared: Arc<Shared>) -> axum::Router {
         .route(&format!("/{OUTPUTS}/{{name}}"), get(input))
         .route("/events", get(events))
         .route(&format!("/{OUTPUTS}"), taking(OUTPUTS))
+        .route(&format!("/{VALUES}"), put(take_values))
         .route(&format!("/{REMAINS}"), taking(REMAINS));
     axum::Router::new().nest("/pods/{attempt}/{pass}", routes).with_state(shared)
 }

@@ -105,7 +105,7 @@ impl Maker<'_> {
             push(&mut own["args"], words.iter().map(|word| literal(word).into()));
         }
         // A task that has no files of Neap's runs where its image says.
-        if is_spark || has_cargo || !launch.outputs.is_empty() {
+        if is_spark || has_cargo || courier::owes_files(launch) {
             own["workingDir"] = format!("{ROOT}/work").into();
         }
         push(&mut own["env"], [variable("NEAP_LOG_DIR", &format!("{ROOT}/logs"))]);
@@ -113,11 +113,13 @@ impl Maker<'_> {
         push(&mut spec["volumes"], folders.iter().map(|folder| empty_volume(folder)));
         if let Some(mut keeper) = self.courier(KEEPER, "keep") {
             push(&mut keeper["args"], launch.outputs.iter().map(|output| literal(output.as_str()).into()));
+            let names: String = task.values.iter().map(|name| format!("{name}/")).collect();
+            push(&mut keeper["env"], (!names.is_empty()).then(|| variable(courier::VALUE_NAMES, &names)));
             push(&mut keeper["volumeMounts"], folders.iter().map(|folder| mount(folder, true)));
             (keeper["restartPolicy"], keeper["terminationMessagePolicy"]) = ("Always".into(), "File".into());
             push(&mut spec["initContainers"], [keeper]);
         }
-        let hands_in = if is_spark || !launch.outputs.is_empty() { HANDING_IN_SECONDS } else { 10 };
+        let hands_in = if is_spark || courier::owes_files(launch) { HANDING_IN_SECONDS } else { 10 };
         spec["terminationGracePeriodSeconds"] = (launch.grace.0.div_ceil(1000) + hands_in).into();
 
         let mut made = Made { pod: self.object("Pod", "", pod), others: Vec::new(), conf: Conf::default() };

@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::Shared;
 use super::output::Output;
 use crate::api::JSON;
-use crate::courier::{HAS_REMAINS, REMAINS};
+use crate::courier::{HAS_REMAINS, REMAINS, VALUES, owes_files};
 use crate::nodes::Health;
 use crate::objects::{self, ATTEMPT};
 use crate::seen::Pod;
@@ -202,7 +202,7 @@ impl Attempt {
         let receipt = view.borrow().pod.as_deref().and_then(receipt).cloned();
         if ending.state() == State::Succeeded
             && container.is_some_and(|_| self.launch.program != Program::Executor)
-            && !self.launch.outputs.is_empty()
+            && owes_files(&self.launch)
         {
             let failure = match &receipt {
                 Some(receipt) if receipt.exit_code == 0 => None,
@@ -213,6 +213,15 @@ impl Attempt {
                 None => Some((Cause::Lost, "its pod went before its outputs were kept")),
             };
             (ending.cause, ending.message) = failure.map(|(cause, message)| (cause, message.into())).unzip();
+            if failure.is_none() && !self.launch.task().values.is_empty() {
+                match self.values().await {
+                    Ok(values) => ending.values = values,
+                    Err(error) => {
+                        ending.cause = Some(Cause::Lost);
+                        ending.message = Some(format!("its values cannot be read back: {error:#}"));
+                    }
+                }
+            }
         }
         if let Some(output) = output {
             self.store(
@@ -223,6 +232,12 @@ impl Attempt {
             .await;
         }
         ending
+    }
+
+    /// From the shelf, since the courier may have handed them to an earlier leader.
+    async fn values(&self) -> Result<neap_local::Values> {
+        let parcel = self.shared.shelf.fetch(self.launch.attempt, VALUES).await?;
+        Ok(serde_json::from_slice(&tokio::fs::read(parcel).await?)?)
     }
 
     async fn store(&self, mut output: Output, has_remains: bool, time: Time) {

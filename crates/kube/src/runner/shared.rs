@@ -83,7 +83,7 @@ impl Shared {
     }
 
     /// By variable.
-    pub(super) fn secrets(&self, launch: &Launch) -> Result<BTreeMap<String, String>> {
+    pub fn secrets(&self, launch: &Launch) -> Result<BTreeMap<String, String>> {
         // With the server's keys a tenant could read every other tenant's uploads and logs.
         let has_own_keys = launch.env.iter().any(|(name, _)| name == "AWS_ACCESS_KEY_ID");
         let gets_keys = launch.plan.identity.is_owners && launch.task().spark.is_some() && !has_own_keys;

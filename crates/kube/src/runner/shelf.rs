@@ -11,7 +11,7 @@ use neap_model::AttemptId;
 use neap_spec::RunId;
 use tempfile::NamedTempFile;
 
-use crate::courier::{OUTPUTS, REMAINS};
+use crate::courier::{OUTPUTS, REMAINS, VALUES};
 
 pub struct Shelf {
     pub places: Places,
@@ -111,7 +111,7 @@ pub async fn store_home(places: &Places, bucket: &Bucket) -> io::Result<()> {
     }
     let tasks = fs::read_dir(places.tasks()).into_iter().flatten().flatten();
     for attempt in tasks.filter_map(|task| task.file_name().to_str()?.parse().ok()) {
-        for parcel in [OUTPUTS, REMAINS] {
+        for parcel in [OUTPUTS, REMAINS, VALUES] {
             if let Some(file) = Some(places.task(attempt).join(parcel)).filter(|file| file.is_file()) {
                 bucket.put(&parcels_key(attempt, parcel), &file).await?;
             }

@@ -8,6 +8,7 @@ mod report;
 mod stager;
 mod standbys;
 mod tenants;
+mod values;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -28,6 +29,7 @@ pub use self::files::{check_output, lay_into};
 pub use self::inspector::Inspector;
 use self::link::Link;
 use self::stager::Stager;
+pub use self::values::{Values, check_values, read_values};
 use crate::Places;
 use crate::protocol::{FromKeeper, Spawn, Standby, Status, ToKeeper};
 
@@ -318,7 +320,8 @@ impl Runner {
                 self.stager.report(Report::Wrote(id));
             }
             (Some(task), Status::Ended { ending, log_end }) => {
-                if task.launch.outputs.is_empty() && self.directories.recycle(id) {
+                let owes_files = !task.launch.outputs.is_empty() || !task.launch.task().values.is_empty();
+                if !owes_files && self.directories.recycle(id) {
                     return self.end(id, ending);
                 }
                 let (stager, launch) = (self.stager.clone(), task.launch.clone());

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -17,7 +17,7 @@ use tokio::task::spawn_blocking;
 use super::directories::LOG_DIRECTORY;
 use super::report::report;
 use super::standbys::{self, Recipe, Standbys};
-use super::{Config, files, tenants};
+use super::{Config, Values, check_values, files, read_values, tenants};
 use crate::Places;
 use crate::accounts::act_as;
 use crate::environment::{Environment, inherited_environment};
@@ -90,6 +90,12 @@ impl Stager {
         environment
     }
 
+    /// Where it works.
+    fn directory(&self, launch: &Launch) -> PathBuf {
+        let own = || self.places(launch.plan.identity.account.as_ref()).work(launch.attempt);
+        launch.plan.caller.directory.as_ref().map_or_else(own, Into::into)
+    }
+
     /// For a Spark task, it has no command yet.
     pub fn spawn(&self, launch: &Launch) -> Result<Spawn> {
         let spawn = self.describe(launch)?;
@@ -114,7 +120,6 @@ impl Stager {
             most >> 10
         );
         let account = launch.plan.identity.account.clone();
-        let callers = launch.plan.caller.directory.as_ref();
         Ok(Spawn {
             attempt: launch.attempt,
             arguments: match &launch.program {
@@ -122,7 +127,7 @@ impl Stager {
                 Program::Own(arguments) => [&[crate::OWN_PROGRAM.into()], &arguments[..]].concat(),
                 Program::Spark(_) | Program::Guest | Program::Executor => Vec::new(),
             },
-            directory: callers.map_or_else(|| self.places(account.as_ref()).work(launch.attempt), Into::into),
+            directory: self.directory(launch),
             environment,
             umask: if account.is_some() { 0o077 } else { launch.plan.caller.umask.unwrap_or(0o022) },
             account,
@@ -303,8 +308,8 @@ impl Stager {
         let directory = places.task(launch.attempt).join(LOG_DIRECTORY);
         let given = self.given.lock().ok().and_then(|given| given.get(&launch.attempt).cloned());
         let current = || launch.secrets.iter().flat_map(|(_, path)| (self.config.secrets)(path)).collect();
-        let log = Writer::new(self.log(launch.attempt), self.config.rotation, log_end)
-            .hiding(&given.unwrap_or_else(current));
+        let secrets = given.unwrap_or_else(current);
+        let log = Writer::new(self.log(launch.attempt), self.config.rotation, log_end).hiding(&secrets);
         if directory.exists()
             && let Err(error) = files::collect_logs(&directory, account, log, ending.at)
         {
@@ -316,15 +321,26 @@ impl Stager {
         {
             tracing::warn!("the event log of {} stays in its directory: {error}", launch.attempt);
         }
-        if ending.state() == State::Succeeded
-            && let Err(error) = files::keep_outputs(launch, places)
-        {
-            (ending.cause, ending.message) = (Some(Cause::Outputs), Some(format!("{error:#}")));
+        if ending.state() == State::Succeeded {
+            match files::keep_outputs(launch, places).and_then(|()| self.values(launch, secrets)) {
+                Ok(values) => ending.values = values,
+                Err(error) => {
+                    (ending.cause, ending.message) = (Some(Cause::Outputs), Some(format!("{error:#}")))
+                }
+            }
         }
         if account.is_some() && launch.outputs.is_empty() {
             tenants::remove_if_empty(launch.attempt, places, &self.config.places);
         }
         ending
+    }
+
+    fn values(&self, launch: &Launch, mut secrets: Vec<String>) -> Result<Values> {
+        let (names, account) = (&launch.task().values, launch.plan.identity.account.as_ref());
+        let has_s3_key = account.is_none() && matches!(launch.program, Program::Spark(_));
+        secrets.extend(self.config.s3.iter().filter(|_| has_s3_key).map(|s3| s3.secret_key.clone()));
+        let values = act_as(account, || read_values(&self.directory(launch), names))?;
+        check_values(&values, names, &secrets).map(|()| values)
     }
 }
 
