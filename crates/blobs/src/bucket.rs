@@ -5,12 +5,12 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::TryStreamExt;
+use futures_util::{Stream, TryStreamExt};
 use neap_spec::S3;
 use object_store::aws::AmazonS3Builder;
 use object_store::buffered::BufWriter;
 use object_store::path::Path as Key;
-use object_store::{ObjectStore, ObjectStoreExt, RetryConfig};
+use object_store::{ClientOptions, ObjectStore, ObjectStoreExt, RetryConfig};
 use tokio::io::AsyncWriteExt;
 
 #[derive(Clone, Debug)]
@@ -22,17 +22,42 @@ pub struct Bucket {
 impl Bucket {
     /// Its keys are the setting's: it never asks the machine for a role.
     pub fn new(s3: &S3) -> io::Result<Self> {
-        let mut builder = AmazonS3Builder::new().with_bucket_name(&s3.bucket).with_region(&s3.region);
-        builder = builder.with_access_key_id(&s3.access_key).with_secret_access_key(&s3.secret_key);
+        let builder = AmazonS3Builder::new().with_bucket_name(&s3.bucket).with_region(&s3.region);
+        let builder = builder.with_access_key_id(&s3.access_key).with_secret_access_key(&s3.secret_key);
+        Self::at(s3.endpoint.as_deref(), builder, &s3.prefix)
+    }
+
+    /// By the `AWS_` variables of this process. Without keys its requests are unsigned: it never asks for a role either.
+    pub fn of_user(name: &str) -> io::Result<Self> {
+        let variable = |names: &[&str]| {
+            names.iter().find_map(|name| std::env::var(name).ok().filter(|text| !text.is_empty()))
+        };
+        let region = variable(&["AWS_REGION", "AWS_DEFAULT_REGION"]).unwrap_or("us-east-1".into());
+        let builder = AmazonS3Builder::new().with_bucket_name(name).with_region(region);
+        // A whole download may take any time, but no part of it.
+        let patience =
+            ClientOptions::new().with_timeout_disabled().with_read_timeout(Duration::from_secs(60));
+        let mut builder = builder.with_client_options(patience);
+        builder = match variable(&["AWS_ACCESS_KEY_ID"]).zip(variable(&["AWS_SECRET_ACCESS_KEY"])) {
+            Some((id, secret)) => builder.with_access_key_id(id).with_secret_access_key(secret),
+            None => builder.with_skip_signature(true).with_access_key_id("").with_secret_access_key(""),
+        };
+        if let Some(token) = variable(&["AWS_SESSION_TOKEN"]) {
+            builder = builder.with_token(token);
+        }
+        Self::at(variable(&["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"]).as_deref(), builder, "")
+    }
+
+    fn at(endpoint: Option<&str>, mut builder: AmazonS3Builder, prefix: &str) -> io::Result<Self> {
         builder = builder.with_retry(RetryConfig {
             max_retries: 3,
             retry_timeout: Duration::from_secs(20),
             ..RetryConfig::default()
         });
-        if let Some(endpoint) = &s3.endpoint {
+        if let Some(endpoint) = endpoint {
             builder = builder.with_endpoint(endpoint).with_allow_http(endpoint.starts_with("http:"));
         }
-        Ok(Self { store: Arc::new(builder.build()?), prefix: s3.prefix.clone() })
+        Ok(Self { store: Arc::new(builder.build()?), prefix: prefix.into() })
     }
 
     fn key(&self, name: &str) -> io::Result<Key> {
@@ -58,11 +83,20 @@ impl Bucket {
         Ok(())
     }
 
+    /// Its length, and its content.
+    pub async fn open(
+        &self,
+        name: &str,
+    ) -> io::Result<(u64, impl Stream<Item = io::Result<impl AsRef<[u8]> + use<>>> + use<>)> {
+        let object = self.store.get(&self.key(name)?).await?;
+        Ok((object.meta.size, object.into_stream().map_err(io::Error::from)))
+    }
+
     pub async fn get(&self, name: &str, file: &Path) -> io::Result<()> {
-        let mut parts = self.store.get(&self.key(name)?).await?.into_stream();
+        let (_, mut parts) = self.open(name).await?;
         let mut file = tokio::fs::File::create(file).await?;
         while let Some(part) = parts.try_next().await? {
-            file.write_all(&part).await?;
+            file.write_all(part.as_ref()).await?;
         }
         file.sync_all().await
     }
@@ -70,7 +104,7 @@ impl Bucket {
     /// What is beneath a folder: each name from there on, with its length.
     pub async fn list(&self, folder: &str) -> io::Result<Vec<(String, u64)>> {
         let folder = self.key(folder)?;
-        let inside = |key: Key| key.as_ref()[folder.as_ref().len() + 1..].to_string();
+        let inside = |key: Key| key.as_ref()[folder.as_ref().len()..].trim_start_matches('/').to_string();
         Ok(self
             .store
             .list(Some(&folder))

@@ -44,6 +44,10 @@ impl Places {
         self.home.join("spark")
     }
 
+    pub(crate) fn packages(&self) -> PathBuf {
+        self.home.join("packages")
+    }
+
     pub(crate) fn keeper(&self) -> PathBuf {
         self.home.join("keeper")
     }

@@ -11,23 +11,19 @@ use utoipa::ToSchema;
 use crate::problem::quoted;
 use crate::{Invalid, written_as_text};
 
+mod source;
+
+pub use self::source::Source;
+
 /// A path inside a task's directory, with no `.` or `..`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RelativePath(String);
-
-/// A file or folder on the submitter's disk, as the manifest names it. The server never opens it.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Source {
-    written: String,
-    destination: Option<RelativePath>,
-}
 
 /// The SHA-256 of a file, in lower-case hex.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Digest(String);
 
 written_as_text!(RelativePath, "out/totals.csv");
-written_as_text!(Source, "extract.py");
 written_as_text!(Digest, "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855");
 
 /// One uploaded file, and where in the task's directory it goes.
@@ -38,6 +34,9 @@ pub struct Upload {
     pub digest: Digest,
     #[serde(default)]
     pub executable: bool,
+    /// It is an archive, and what it holds goes into the folder of `path` in its place.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unpack: bool,
 }
 
 /// What each source in a manifest held when it was submitted.
@@ -77,45 +76,6 @@ impl FromStr for RelativePath {
 impl fmt::Display for RelativePath {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&self.0)
-    }
-}
-
-impl Source {
-    pub fn as_str(&self) -> &str {
-        &self.written
-    }
-
-    /// Where it lies in the task's directory. `None` is the directory itself, for `.`.
-    pub fn destination(&self) -> Option<&RelativePath> {
-        self.destination.as_ref()
-    }
-}
-
-impl FromStr for Source {
-    type Err = Invalid;
-
-    fn from_str(text: &str) -> Result<Self, Invalid> {
-        if text.contains("://") {
-            let message = format!("{} is a URL, which `files` does not take yet", quoted(text));
-            return Err(
-                Invalid::new(message).hint("download it in the task, or name a file beside the manifest")
-            );
-        }
-        let destination = match parts(text).next_back() {
-            None if text.starts_with('.') => None,
-            // A path that leads out of the manifest's folder keeps only its last part.
-            last => Some(text.parse().or_else(|_| last.unwrap_or_default().parse()).map_err(|_| {
-                Invalid::new(format!("{} names no file or folder", quoted(text)))
-                    .hint("end the path with a name")
-            })?),
-        };
-        Ok(Self { written: text.into(), destination })
-    }
-}
-
-impl fmt::Display for Source {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(&self.written)
     }
 }
 

@@ -39,3 +39,10 @@ pub const PROBLEMS: usize = 100;
 pub const POD_PARTS: usize = 32;
 /// Of all of one task's `values`.
 pub const VALUE_BYTES: usize = 64 << 10;
+/// What one archive may unpack to: this many times its own size, but within the next two.
+pub const UNPACKED_RATIO: u64 = 200;
+pub const UNPACKED_BYTES_OF_ANY: u64 = 1 << 30;
+pub const UNPACKED_BYTES: u64 = 64 << 30;
+pub const ARCHIVE_ENTRIES: u64 = 500_000;
+pub const ARCHIVE_DEPTH: usize = 128;
+pub const UNPACKED_CACHE_BYTES: u64 = 16 << 30;

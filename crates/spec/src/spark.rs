@@ -138,7 +138,7 @@ impl Spark {
     /// The file to upload for `main` or a library, or `None` for a URL, which Spark fetches itself.
     pub fn upload(resource: &str) -> Option<Result<Source, Invalid>> {
         let file = resource.split_once('#').map_or(resource, |(file, _)| file);
-        (!Self::is_url(resource) && resource != Self::NO_FILE).then(|| file.parse())
+        (!Self::is_url(resource) && resource != Self::NO_FILE).then(|| Source::packed(file))
     }
 
     /// Each list of files, with its field and the setting that it becomes.

@@ -127,6 +127,7 @@ pub async fn fetch() -> Result<()> {
         None,
         (&cargo.inputs, |from| staged(&from)),
         (&cargo.files, |digest| staged(digest)),
+        &neap_packages::Cache::new(staged(&"unpacked")),
     )?;
     staging.close()?;
     // Only its image knows who the task runs as, and nobody else has this volume.

@@ -12,6 +12,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use neap_blobs::Blobs;
 use neap_logs::{COLLECTED_BYTES, Writer};
 use neap_model::{Account, AttemptId, Input, Launch};
+use neap_packages::Cache;
 use neap_spec::{Digest, RelativePath, Time, Upload};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use walkdir::WalkDir;
@@ -45,13 +46,14 @@ fn is_copy(from: File, to: &Path) -> io::Result<bool> {
     Ok(is_alike && neap_blobs::digest(from)? == neap_blobs::digest(open_to_read(to)?)?)
 }
 
-pub fn lay(launch: &Launch, places: &Places, blobs: &Blobs) -> Result<()> {
+pub fn lay(launch: &Launch, places: &Places, blobs: &Blobs, cache: &Cache) -> Result<()> {
     let (work, account) = (places.work(launch.attempt), launch.plan.identity.account.as_ref());
     lay_into(
         &work,
         account,
         (&launch.inputs, |from| places.work(from)),
         (&launch.files, |digest| blobs.path(digest)),
+        cache,
     )
 }
 
@@ -61,6 +63,7 @@ pub fn lay_into(
     account: Option<&Account>,
     (inputs, makers_work): (&[Input], impl Fn(AttemptId) -> PathBuf),
     (files, blob): (&[Upload], impl Fn(&Digest) -> PathBuf),
+    cache: &Cache,
 ) -> Result<()> {
     for input in inputs {
         // An output inside another output of the same attempt comes along with that one.
@@ -71,19 +74,64 @@ pub fn lay_into(
         }
     }
     for file in files {
-        let lay_file = |blob| {
-            let target = make_parents(work, file.path.as_ref())?;
-            match fs::symlink_metadata(&target) {
-                Err(_) => copy(blob, &target, Some(if file.executable { 0o755 } else { 0o644 })),
-                Ok(_) if is_copy(blob, &target)? => Ok(()),
-                Ok(_) => Err(io::Error::other(
-                    "an earlier step has an output there; leave the file out of `files`",
-                )),
-            }
+        let (blob, path) = (blob(&file.digest), file.path.as_ref());
+        if file.unpack {
+            cache
+                .unpacked(&file.digest, &blob)
+                .and_then(|unpacked| lay_tree(&unpacked.folder, work, path, account))
+                .with_context(|| {
+                    format!("cannot unpack `{}`", path.file_name().unwrap_or_default().display())
+                })?;
+        } else {
+            let lay = |blob| lay_file(blob, &make_parents(work, path)?, file.executable);
+            File::open(blob)
+                .and_then(|blob| act_as(account, || lay(blob)))
+                .with_context(|| format!("cannot lay the file `{}`", file.path))?;
+        }
+    }
+    Ok(())
+}
+
+fn taken() -> io::Error {
+    io::Error::other(
+        "an earlier step's output or another of `files` is there already; leave one out, or move it with `to`",
+    )
+}
+
+fn lay_file(content: File, target: &Path, is_executable: bool) -> io::Result<()> {
+    match fs::symlink_metadata(target) {
+        Err(_) => copy(content, target, Some(if is_executable { 0o755 } else { 0o644 })),
+        Ok(_) => is_copy(content, target)?.then_some(()).ok_or_else(taken),
+    }
+}
+
+/// Copies what an archive held to beside where the archive would be. Only the server can read `tree`.
+fn lay_tree(tree: &Path, work: &Path, archive: &Path, account: Option<&Account>) -> Result<()> {
+    let mut top = act_as(account, || make_parents(work, archive))?;
+    top.pop();
+    for entry in WalkDir::new(tree).min_depth(1) {
+        let entry = entry?;
+        let (kind, path) = (entry.file_type(), entry.path().strip_prefix(tree)?);
+        let target = top.join(path);
+        let laid = if kind.is_dir() {
+            let is_folder = || fs::symlink_metadata(&target).map(|there| there.is_dir());
+            act_as(account, || match is_folder() {
+                Ok(is_folder) => is_folder.then_some(()).ok_or_else(taken),
+                Err(_) => fs::create_dir(&target),
+            })
+        } else if kind.is_symlink() {
+            let link = fs::read_link(entry.path())?;
+            act_as(account, || match fs::symlink_metadata(&target) {
+                Ok(_) => {
+                    fs::read_link(&target).is_ok_and(|other| other == link).then_some(()).ok_or_else(taken)
+                }
+                Err(_) => symlink(&link, &target),
+            })
+        } else {
+            let (content, mode) = (open_to_read(entry.path())?, entry.metadata()?.permissions().mode());
+            act_as(account, || lay_file(content, &target, mode & 0o100 != 0))
         };
-        File::open(blob(&file.digest))
-            .and_then(|blob| act_as(account, || lay_file(blob)))
-            .with_context(|| format!("cannot lay the file `{}`", file.path))?;
+        laid.with_context(|| format!("its entry {path:?}"))?;
     }
     Ok(())
 }

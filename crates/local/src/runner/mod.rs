@@ -119,6 +119,8 @@ impl Runner {
         if let Some(Order::Adopt(wanted)) = orders.recv().await {
             self.adopt(wanted);
         }
+        let stager = self.stager.clone();
+        tokio::task::spawn_blocking(move || stager.packages.trim());
         let mut pause = Duration::ZERO;
         loop {
             let session = self.session;

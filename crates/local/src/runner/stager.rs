@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use anyhow::{Context, Result, bail, ensure};
 use neap_logs::{Log, Position, Writer};
 use neap_model::{Account, AttemptId, Ending, Launch, Program, Report, SparkLaunch};
+use neap_packages::Cache;
 use neap_spec::{Cause, JvmStart, LaunchReport, Period, Progress, State, limits};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::task::spawn_blocking;
@@ -28,6 +29,7 @@ pub struct Stager {
     pub config: Config,
     /// What a task has unless its caller or manifest says otherwise.
     environment: Environment,
+    pub packages: Cache,
     sparks: Sparks,
     tenants_sparks: Sparks,
     standbys: Mutex<Standbys>,
@@ -44,7 +46,17 @@ impl Stager {
             Sparks::new(places.spark(), config.blobs.clone(), config.s3.clone(), config.fast_start)
         });
         let standbys = Standbys::new(config.standbys).into();
-        Self { sparks, tenants_sparks, standbys, given: Mutex::default(), config, environment, reports }
+        let packages = Cache::new(config.places.packages());
+        Self {
+            packages,
+            sparks,
+            tenants_sparks,
+            standbys,
+            given: Mutex::default(),
+            config,
+            environment,
+            reports,
+        }
     }
 
     pub fn standbys(&self) -> MutexGuard<'_, Standbys> {
@@ -162,7 +174,8 @@ impl Stager {
         spawn_blocking(move || {
             self.config.ensure_leading()?;
             spark.map(|spark| self.lay_spark(&launch, spark, &mut spawn)).transpose()?;
-            files::lay(&launch, self.places(spawn.account.as_ref()), &self.config.blobs).map(|()| spawn)
+            files::lay(&launch, self.places(spawn.account.as_ref()), &self.config.blobs, &self.packages)
+                .map(|()| spawn)
         })
         .await?
     }

@@ -4,6 +4,8 @@ use serde_json::json;
 
 use super::{BUSYBOX, Kube, NAMESPACE};
 use crate::harness::until;
+use crate::packages::make_archives;
+use crate::values::stored_values;
 
 #[test]
 #[ignore = "slow: `make test-cluster` runs it"]
@@ -52,6 +54,30 @@ fn manifests_run_as_pods_and_leave_nothing_behind() {
         (neap.ok(&format!("logs {stubborn}")), &neap.get(&stubborn)["state"]),
         ("begun\n".into(), &json!("cancelled"))
     );
+    kube.assert_nothing_is_left();
+}
+
+#[test]
+#[ignore = "slow: `make test-cluster` runs it"]
+fn the_courier_unpacks_archives_and_hands_in_values() {
+    let kube = Kube::with_neap(None);
+    let neap = &kube.neap;
+    make_archives(neap);
+    neap.call_with_input("secret set db", "hunter2").expect(0);
+    let job = |script: &str| {
+        format!(
+            "{{kind: Job, name: a, files: tool.tar.gz, values: [rows, word], pod: {{user: 99}}, env: {{DB: {{secret: db}}}}, run: '{script}'}}"
+        )
+    };
+    let run = neap.submit(&job("echo begun; sleep 3; bin/tool > rows"));
+    kube.wait_for(&run, "begun");
+    kube.kill_server();
+    neap.ok(&format!("wait {run}"));
+    assert_eq!(stored_values(&neap.path("neap/home"), &run), json!({"rows": "tool ran", "word": "packed"}));
+
+    neap.run(&job("echo $DB > rows")).expect(1).says("`rows` holds one of its secrets");
+    neap.run(&job("ln -s /etc/hostname rows")).expect(1).says("must be a plain file");
+    neap.run("{kind: Job, name: a, values: rows, run: 'echo 7 > rows'}").expect(0);
     kube.assert_nothing_is_left();
 }
 
