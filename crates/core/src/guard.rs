@@ -7,7 +7,7 @@ use neap_spec::{
 };
 
 use crate::catalog::QueueDraft;
-use crate::{Accounts, Core, Refusal, Rights, Submission, Target};
+use crate::{Accounts, Core, Refusal, Rights, Submission, Target, containers};
 
 fn require_few(rights: &Rights, manifests: usize) -> Result<(), Refusal> {
     if manifests <= limits::MANIFESTS_AT_ONCE || rights.user.is_admin {
@@ -66,14 +66,20 @@ impl Core {
         if self.runs_in_pods() {
             submission.caller = Caller::default();
         }
+        let has_only_containers = submission.overrides.image.is_some()
+            || manifest.tasks().iter().all(|(_, task)| task.image.is_some());
         let account = (!has_servers_rights && !self.runs_in_pods())
-            .then(|| draft.account(queue, accounts))
+            .then(|| draft.account(queue, has_only_containers, accounts))
             .transpose()?;
         if let Some(account) = &account {
             if !account.has_name() && manifest.tasks().iter().any(|(_, task)| task.spark.is_some()) {
                 return Err(Refusal::Conflict(format!(
                     "Spark needs an account with a name, and the `run_as` of `{queue}` gives only ids"
                 )));
+            }
+            let problems = containers::tenants_problems(manifest, account);
+            if !problems.is_empty() {
+                return Err(Refusal::Invalid(problems));
             }
             // The owner's shell is not for another's code to read.
             submission.caller = Caller::default();

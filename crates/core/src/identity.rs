@@ -7,6 +7,8 @@ use crate::catalog::QueueDraft;
 use crate::{Catalog, Core, Refusal};
 
 const ROOT: u32 = 0;
+/// No account has these ids, and systemd leaves them unused.
+const CONTAINERS_IDS: std::ops::Range<u32> = 0x7000_0000..0x7ffe_0000;
 
 /// What the machine says of its accounts.
 pub trait Accounts {
@@ -29,15 +31,25 @@ impl QueueDraft<'_> {
     }
 
     /// The account that users' tasks run as, if it is a boundary.
-    pub fn account(&self, queue: &QueuePath, accounts: &dyn Accounts) -> Result<Account, Refusal> {
+    pub fn account(
+        &self,
+        queue: &QueuePath,
+        has_only_containers: bool,
+        accounts: &dyn Accounts,
+    ) -> Result<Account, Refusal> {
         let refuse = |reason: String| {
             let message = format!("only the owner's own work can run in `{queue}`: {reason}");
             Err(Refusal::Forbidden { message, queue: Some(queue.clone()) })
         };
         let tenant = self.tenant(queue);
         let mut lineage = queue.lineage().take_while(|path| path.is_within(&tenant));
-        let Some(run_as) = lineage.find_map(|path| self.get(&path)?.run_as.as_ref()) else {
-            return refuse(format!("it has no Unix account; a server admin can set `run_as` on `{tenant}`"));
+        let for_containers = has_only_containers.then(|| ids_for_containers(&tenant));
+        let Some(run_as) =
+            lineage.find_map(|path| self.get(&path)?.run_as.as_ref()).or(for_containers.as_ref())
+        else {
+            return refuse(format!(
+                "it has no Unix account; give every task an `image`, or have a server admin set `run_as` on `{tenant}`"
+            ));
         };
         if !accounts.server_is_root() {
             return refuse(format!("the server must run as root to start tasks as `{run_as}`"));
@@ -59,6 +71,17 @@ impl QueueDraft<'_> {
         }
         Ok(account)
     }
+}
+
+/// For a tenant that has no account. Two may get the same, which is harmless: a container sees only its own files.
+fn ids_for_containers(tenant: &QueuePath) -> RunAs {
+    // FNV-1a, which no release of a library can change under the tenant's volumes.
+    let hash = tenant
+        .as_str()
+        .bytes()
+        .fold(0x811c_9dc5_u32, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193));
+    let id = CONTAINERS_IDS.start + hash % (CONTAINERS_IDS.end - CONTAINERS_IDS.start);
+    RunAs::Ids { uid: id, gid: id }
 }
 
 impl Core {

@@ -85,6 +85,11 @@ pub(crate) fn fit(
             "this server cannot bring files to pods or fetch them",
             "set `kubernetes.neap_image` and `kubernetes.url`, as the chart does",
         ),
+        _ if task.ports.iter().any(|port| port.outside.is_some()) => refuse(
+            "ports",
+            "a pod may not have a port of its node",
+            "give only the container's port, which is then open at the pod's address",
+        ),
         _ if task.has_claims() && !task.placement.as_ref().is_none_or(is_plain) => refuse(
             "placement",
             "kube-scheduler places a task that has a claim, and is not told this",

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::Access;
 
 /// Who and where the user is, where their tools are, and how their network is reached.
-const NAMES: [&str; 26] = [
+const NAMES: [&str; 29] = [
     "PATH",
     "HOME",
     "USER",
@@ -21,6 +21,9 @@ const NAMES: [&str; 26] = [
     "HADOOP_CONF_DIR",
     "YARN_CONF_DIR",
     "KUBECONFIG",
+    "DOCKER_HOST",
+    "DOCKER_CONFIG",
+    "CONTAINER_HOST",
     "PYSPARK_PYTHON",
     "VIRTUAL_ENV",
     "CONDA_PREFIX",

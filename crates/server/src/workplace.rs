@@ -128,6 +128,7 @@ impl Workplace {
                     rotation: rotation(settings)?,
                     has_own_environment: !settings.is_automatic,
                     s3: settings.s3.clone(),
+                    containers: settings.containers.clone().unwrap_or_default(),
                     fast_start: settings.fast_start.unwrap_or(true),
                     standbys: settings.standbys.unwrap_or(2) as usize,
                     epoch: tenure.epoch.0,

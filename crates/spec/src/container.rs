@@ -1,15 +1,23 @@
 //! What a task may say about its container and its pod. These fields are the whole list of what a tenant can set there.
 
-use std::collections::BTreeMap;
+mod image;
+mod port;
 
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+pub use self::image::Image;
+pub use self::port::Port;
+pub(crate) use self::port::read_ports;
 use crate::problem::quoted;
 use crate::queue::is_default;
 use crate::read::{Field, Fields, Read};
 use crate::task::{argument, read_variables};
-use crate::{Command, Cpu, Invalid, Memory, Name, Resources, limits};
+use crate::{Command, Cpu, FullPath, Invalid, Memory, Name, Resources, limits};
 
 /// What becomes of a task whose node has stopped answering, and may still be running it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -21,7 +29,7 @@ pub enum OnLost {
     Replace,
 }
 
-/// A claim or a ConfigMap in the tenant's namespace, or else empty room that goes with the task.
+/// A claim or a ConfigMap of the tenant's, or else empty room that goes with the task.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Volume {
@@ -276,19 +284,82 @@ pub(crate) fn read_kubernetes(field: &Field) -> Option<Kubernetes> {
     Some(settings)
 }
 
-pub type Port = String;
-
-pub(crate) fn read_ports(fields: &mut Fields) -> Vec<Port> {
-    fields.or_default("ports")
-}
-
 /// The server's settings for containers on its own machine.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Containers {}
+pub struct Containers {
+    /// The socket of Docker or Podman.
+    pub engine: Option<PathBuf>,
+    /// One of the engine's, in place of its usual bridge.
+    pub network: Option<String>,
+    /// Those that every tenant may use if they are here. A `*` at the end stands for anything.
+    pub shared_images: Vec<String>,
+    /// Folders of this machine, each as a tenant's claim.
+    pub claims: BTreeMap<FullPath, PathBuf>,
+}
+
+impl Containers {
+    /// By its full name, so that a pattern for one registry fits no other's image.
+    pub fn shares(&self, image: &Image) -> bool {
+        self.shared_images.iter().any(|shared| match shared.strip_suffix('*') {
+            // Some letter takes the place of the rest, to make a name of it.
+            Some(start) => format!("{start}a").parse::<Image>().is_ok_and(|example| {
+                let name = if start.rsplit('/').next().is_some_and(|last| last.contains(':')) {
+                    example.full_name()
+                } else {
+                    example.repository().into()
+                };
+                start.is_empty() || image.full_name().starts_with(&name[..name.len() - 1])
+            }),
+            None => shared.parse::<Image>().is_ok_and(|shared| shared.full_name() == image.full_name()),
+        })
+    }
+}
 
 impl Read for Containers {
     fn read(field: &Field) -> Option<Self> {
-        field.fields()?.finish(&[]);
-        Some(Self {})
+        let mut fields = field.fields()?;
+        let socket = |field: Field| match field.text()?.strip_prefix("unix://") {
+            Some(path) if path.starts_with('/') => Some(path.into()),
+            _ => PathBuf::read(&field),
+        };
+        let network = |field: Field| match String::read(&field)? {
+            name if name == "host" || name.contains(':') => field.refuse(
+                Invalid::new("containers cannot share a network with the machine, or with another container")
+                    .hint("name one of the engine's networks, or `none`"),
+            ),
+            name => Some(name),
+        };
+        let settings = Self {
+            engine: fields.get("engine").and_then(socket),
+            network: fields.get("network").and_then(network),
+            shared_images: fields.or_default("shared_images"),
+            claims: fields.or_default::<IndexMap<_, _>>("claims").into_iter().collect(),
+        };
+        fields.finish(&[]);
+        for (position, shared) in settings.shared_images.iter().enumerate() {
+            let example = shared.strip_suffix('*').map_or(shared.clone(), |start| format!("{start}a"));
+            if let Err(invalid) = example.parse::<Image>() {
+                field.note(|| invalid.at(["shared_images", &position.to_string()]));
+            }
+        }
+        Some(settings)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shared_image_is_known_in_any_spelling_and_only_in_its_own_registry() {
+        let shared_images = ["team/*", "python:3.*", "tools", "example.com/*"].map(String::from).into();
+        let settings = Containers { shared_images, ..Containers::default() };
+        let shares = |image: &str| settings.shares(&image.parse().unwrap());
+        assert!(
+            ["docker.io/team/a:1", "python:3.13", "library/tools:latest", "example.com/a/b"]
+                .into_iter()
+                .all(shares)
+        );
+        assert!(!["teams/a", "python:2", "tools:2", "example.org/team/a"].into_iter().any(shares));
     }
 }

@@ -35,7 +35,7 @@ pub const SECRET_BYTES_IN_TASK: usize = 256 << 10;
 pub const MANIFESTS_AT_ONCE: usize = 1000;
 /// More problems than this in one reply help nobody, and each costs a search for a near spelling.
 pub const PROBLEMS: usize = 100;
-/// Of each kind: volumes, sidecars, labels and annotations.
+/// Of each kind: volumes, ports, sidecars, labels and annotations.
 pub const POD_PARTS: usize = 32;
 /// Of all of one task's `values`.
 pub const VALUE_BYTES: usize = 64 << 10;

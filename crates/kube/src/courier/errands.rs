@@ -1,9 +1,8 @@
 //! The courier's work inside a pod.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File};
 use std::io::{Seek, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -131,16 +130,7 @@ pub async fn fetch() -> Result<()> {
     )?;
     staging.close()?;
     // Only its image knows who the task runs as, and nobody else has this volume.
-    for entry in walkdir::WalkDir::new(&work)
-        .min_depth(1)
-        .into_iter()
-        .flatten()
-        .filter(|entry| !entry.path_is_symlink())
-    {
-        let is_executable = entry.metadata()?.permissions().mode() & 0o100 != 0;
-        fs::set_permissions(entry.path(), Permissions::from_mode(if is_executable { 0o777 } else { 0o666 }))?;
-    }
-    Ok(())
+    Ok(neap_container::open_to_all(&work)?)
 }
 
 /// For `neap doctor`: its last words are a line for each address, with what came of connecting to it.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use neap_model::{KUBE_SCHEDULER, Launch, PODS, Program};
 use neap_spark::Conf;
-use neap_spec::{Command, Cpu, Kubernetes, Memory, Resources, S3};
+use neap_spec::{Command, Cpu, Kubernetes, Memory, Port, Resources, S3};
 use serde_json::{Value, json};
 
 use super::{
@@ -108,6 +108,8 @@ impl Maker<'_> {
         if is_spark || has_cargo || courier::owes_files(launch) {
             own["workingDir"] = format!("{ROOT}/work").into();
         }
+        let port = |port: &Port| json!({"containerPort": port.inside, "protocol": if port.is_udp { "UDP" } else { "TCP" }});
+        push(&mut own["ports"], task.ports.iter().map(port));
         push(&mut own["env"], [variable("NEAP_LOG_DIR", &format!("{ROOT}/logs"))]);
         push(&mut own["volumeMounts"], folders.iter().map(|folder| mount(folder, false)));
         push(&mut spec["volumes"], folders.iter().map(|folder| empty_volume(folder)));

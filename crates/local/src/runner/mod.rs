@@ -11,14 +11,16 @@ mod tenants;
 mod values;
 
 use std::collections::HashMap;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use neap_blobs::Blobs;
-use neap_logs::Rotation;
+use neap_container::image_of;
+use neap_logs::{Position, Rotation};
 use neap_model::{AttemptId, Devices, Ending, Launch, Node, Order, Program, Report, Session, Wanted};
-use neap_spec::{Cause, Cpu, FullPath, Memory, Period, Resources, S3, Time};
+use neap_spec::{Cause, Containers, Cpu, FullPath, Memory, Period, Resources, S3, Time};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::Instant;
@@ -28,10 +30,14 @@ pub(crate) use self::files::open_to_read;
 pub use self::files::{check_output, lay_into};
 pub use self::inspector::Inspector;
 use self::link::Link;
-use self::stager::Stager;
+use self::stager::{Stager, keepers_grace};
 pub use self::values::{Values, check_values, read_values};
 use crate::Places;
+use crate::places::remove_untrusted;
 use crate::protocol::{FromKeeper, Spawn, Standby, Status, ToKeeper};
+
+/// Between tries to remove a container whose engine is away.
+const BETWEEN_DISCARDS: Duration = Duration::from_secs(5);
 
 /// Gives a secret's value as it is now.
 pub type Secrets = Box<dyn Fn(&FullPath) -> Result<String> + Send + Sync>;
@@ -48,6 +54,7 @@ pub struct Config {
     /// A server that some command happened to start must not pass that command's choices on to other callers.
     pub has_own_environment: bool,
     pub s3: Option<S3>,
+    pub containers: Containers,
     pub fast_start: bool,
     pub standbys: usize,
     /// The keeper obeys the highest. It is 0 for a server that has no replicas.
@@ -93,6 +100,8 @@ enum Stage {
 enum Outcome {
     Prepared(Box<Result<Spawn>>),
     Collected(Ending),
+    /// Whether nothing is left of its container.
+    Discarded(bool),
 }
 
 impl Runner {
@@ -155,7 +164,8 @@ impl Runner {
                 Some(job) = self.jobs.join_next() => match job {
                     Ok((id, Outcome::Prepared(spawn))) => self.hand_over(id, *spawn, &mut link),
                     Ok((id, Outcome::Collected(ending))) => self.end(id, ending),
-                    Err(_aborted) => {}
+                    Ok((id, Outcome::Discarded(false))) => self.discard(id),
+                    Ok((_, Outcome::Discarded(true))) | Err(_) => {}
                 },
                 message = link.receive() => match message? {
                     FromKeeper::Status(id, status) => self.observe(id, status, &mut link),
@@ -187,7 +197,10 @@ impl Runner {
             Order::Stop(id, grace) => self.stop(id, grace, link),
             Order::Bind(_) | Order::Refuse(..) | Order::Wish(_) => {}
             Order::Release(id) => {
-                self.tasks.remove(&id).and_then(|task| task.standby).inspect(|standby| self.tidy(*standby));
+                if let Some(task) = self.tasks.remove(&id) {
+                    task.standby.inspect(|standby| self.tidy(*standby));
+                    image_of(&task.launch).inspect(|_| self.discard(id));
+                }
                 self.directories.forget(id);
                 self.stager.forget(id);
                 link.send(&ToKeeper::Release(id));
@@ -235,7 +248,25 @@ impl Runner {
             }
         }
         kept.into_iter().for_each(|(id, status)| self.observe(id, status, link));
+        self.stager.containers.attempts().into_iter().for_each(|id| self.discard(id));
         Ok(())
+    }
+
+    /// Removes what is left of an attempt's container, unless that is wanted.
+    fn discard(&mut self, id: AttemptId) {
+        if self.tasks.contains_key(&id) {
+            return;
+        }
+        let stager = self.stager.clone();
+        self.jobs.spawn(async move {
+            let remove =
+                |folder: &Path| _ = remove_untrusted(folder).inspect_err(|error| tracing::warn!("{error}"));
+            let is_done = stager.containers.discard(id, remove).await.is_ok();
+            if !is_done {
+                tokio::time::sleep(BETWEEN_DISCARDS).await;
+            }
+            (id, Outcome::Discarded(is_done))
+        });
     }
 
     /// For an attempt that the keeper does not know.
@@ -254,7 +285,10 @@ impl Runner {
         match (created, &launch.program) {
             (Err(error), _) => self.hand_over(id, Err(error).context("cannot make its directory"), link),
             (Ok(()), Program::Command(_))
-                if is_owners && launch.files.is_empty() && launch.inputs.is_empty() =>
+                if is_owners
+                    && image_of(&launch).is_none()
+                    && launch.files.is_empty()
+                    && launch.inputs.is_empty() =>
             {
                 self.hand_over(id, stager.spawn(&launch), link);
             }
@@ -301,7 +335,9 @@ impl Runner {
                 job.abort();
                 self.end(id, Ending::without_exit(Cause::Cancelled, None, Time::now()));
             }
-            Stage::WithKeeper | Stage::InDoubt => link.send(&ToKeeper::Stop(id, grace)),
+            Stage::WithKeeper | Stage::InDoubt => {
+                link.send(&ToKeeper::Stop(id, keepers_grace(&task.launch, grace)))
+            }
             Stage::Collecting | Stage::Ended(_) => {}
         }
     }
@@ -323,16 +359,31 @@ impl Runner {
             }
             (Some(task), Status::Ended { ending, log_end }) => {
                 let owes_files = !task.launch.outputs.is_empty() || !task.launch.task().values.is_empty();
-                if !owes_files && self.directories.recycle(id) {
+                if !owes_files && image_of(&task.launch).is_none() && self.directories.recycle(id) {
                     return self.end(id, ending);
                 }
-                let (stager, launch) = (self.stager.clone(), task.launch.clone());
-                task.stage = Stage::Collecting;
-                self.jobs.spawn_blocking(move || {
-                    (id, Outcome::Collected(stager.collect(&launch, ending, log_end)))
-                });
+                self.collect(id, ending, Some(log_end));
             }
         }
+    }
+
+    /// Sees its container gone, and takes what it has left if the keeper saw it end.
+    fn collect(&mut self, id: AttemptId, mut ending: Ending, log_end: Option<Position>) {
+        let Some(task) = self.tasks.get_mut(&id) else { return };
+        let (stager, launch) = (self.stager.clone(), task.launch.clone());
+        task.stage = Stage::Collecting;
+        self.jobs.spawn(async move {
+            if image_of(&launch).is_some() {
+                ending = stager.containers.conclude(&launch, ending).await;
+            }
+            if let Some(log_end) = log_end {
+                let collected = tokio::task::spawn_blocking(move || stager.collect(&launch, ending, log_end));
+                ending = collected.await.unwrap_or_else(|error| {
+                    Ending::without_exit(Cause::Lost, Some(error.to_string()), Time::now())
+                });
+            }
+            (id, Outcome::Collected(ending))
+        });
     }
 
     fn room(&self) -> standbys::Room {
@@ -380,7 +431,11 @@ impl Runner {
 
     fn lose(&mut self, id: AttemptId) {
         let message = "the keeper or the machine died, and any of its processes were stopped".into();
-        self.end(id, Ending::without_exit(Cause::Lost, Some(message), Time::now()));
+        let ending = Ending::without_exit(Cause::Lost, Some(message), Time::now());
+        match self.tasks.get(&id).and_then(|task| image_of(&task.launch)) {
+            Some(_) => self.collect(id, ending, None),
+            None => self.end(id, ending),
+        }
     }
 
     fn end(&mut self, id: AttemptId, ending: Ending) {

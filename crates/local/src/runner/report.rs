@@ -56,10 +56,14 @@ pub fn report(launch: &Launch, spawn: &Spawn, spark: Option<&Invocation>) -> Lau
     let settings = spark.iter().flat_map(|spark| &spark.application.conf.0).map(|(name, setting)| {
         (name.clone(), Sourced { value: mask(shown(name, &setting.value)), origin: setting.origin.clone() })
     });
+    let image = neap_container::image_of(launch);
     let mut report = LaunchReport {
-        image: None,
+        image: image.map(String::from),
         command: spark.map_or(&spawn.arguments, |spark| &spark.command).iter().map(word).collect(),
-        directory: spawn.directory.display().to_string(),
+        directory: match image {
+            Some(_) => neap_container::working_directory(launch).unwrap_or("its image's").into(),
+            None => spawn.directory.display().to_string(),
+        },
         environment: spawn.environment.iter().map(variable).collect(),
         settings: settings.collect(),
         start: None,

@@ -8,10 +8,11 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::{Context, Result, bail, ensure};
+use neap_container::{Containers, image_of};
 use neap_logs::{Log, Position, Writer};
 use neap_model::{Account, AttemptId, Ending, Launch, Program, Report, SparkLaunch};
 use neap_packages::Cache;
-use neap_spec::{Cause, JvmStart, LaunchReport, Period, Progress, State, limits};
+use neap_spec::{Cause, FullPath, JvmStart, LaunchReport, Period, Progress, State, limits};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::task::spawn_blocking;
 
@@ -25,11 +26,15 @@ use crate::environment::{Environment, inherited_environment};
 use crate::protocol::{Spawn, Standby};
 use crate::spark::{Invocation, Place, Sparks, remains};
 
+/// A supervisor outlasts its container's grace by this, to kill that and remove it.
+const SUPERVISORS_GRACE: Period = Period::seconds(10);
+
 pub struct Stager {
     pub config: Config,
     /// What a task has unless its caller or manifest says otherwise.
     environment: Environment,
     pub packages: Cache,
+    pub containers: Containers,
     sparks: Sparks,
     tenants_sparks: Sparks,
     standbys: Mutex<Standbys>,
@@ -46,9 +51,11 @@ impl Stager {
             Sparks::new(places.spark(), config.blobs.clone(), config.s3.clone(), config.fast_start)
         });
         let standbys = Standbys::new(config.standbys).into();
+        let containers = Containers::new(&config.places.home, config.containers.clone());
         let packages = Cache::new(config.places.packages());
         Self {
             packages,
+            containers,
             sparks,
             tenants_sparks,
             standbys,
@@ -80,6 +87,11 @@ impl Stager {
     }
 
     fn environment(&self, launch: &Launch) -> Environment {
+        if image_of(launch).is_some() {
+            let pair = |name: &str, value: &str| [(name.to_string(), value.to_string())];
+            let given = pair("PYTHONUNBUFFERED", "1").into_iter().chain(launch.env.iter().cloned());
+            return given.chain(pair("NEAP_LOG_DIR", neap_container::LOGS)).collect();
+        }
         let (caller, task) =
             (&launch.plan.caller, self.places(launch.plan.identity.account.as_ref()).task(launch.attempt));
         let mut environment = Environment::new();
@@ -105,7 +117,13 @@ impl Stager {
     /// Where it works.
     fn directory(&self, launch: &Launch) -> PathBuf {
         let own = || self.places(launch.plan.identity.account.as_ref()).work(launch.attempt);
-        launch.plan.caller.directory.as_ref().map_or_else(own, Into::into)
+        launch
+            .plan
+            .caller
+            .directory
+            .as_ref()
+            .filter(|_| image_of(launch).is_none())
+            .map_or_else(own, Into::into)
     }
 
     /// For a Spark task, it has no command yet.
@@ -135,6 +153,7 @@ impl Stager {
         Ok(Spawn {
             attempt: launch.attempt,
             arguments: match &launch.program {
+                Program::Command(arguments) if image_of(launch).is_some() => arguments.clone(),
                 Program::Command(arguments) => looked_up_by(account.as_ref(), arguments.clone()),
                 Program::Own(arguments) => [&[crate::OWN_PROGRAM.into()], &arguments[..]].concat(),
                 Program::Spark(_) | Program::Guest | Program::Executor => Vec::new(),
@@ -155,9 +174,14 @@ impl Stager {
     pub async fn prepare(self: Arc<Self>, launch: Arc<Launch>) -> Result<Spawn> {
         if let Some(account) = launch.plan.identity.account.clone() {
             let (stager, id) = (self.clone(), launch.attempt);
+            let create_directory = if image_of(&launch).is_some() {
+                tenants::create_directory_to_mount
+            } else {
+                tenants::create_directory
+            };
             let create = move || {
                 stager.config.ensure_leading()?;
-                tenants::create_directory(id, &account, &stager.config.tenant_places, &stager.config.places)
+                create_directory(id, &account, &stager.config.tenant_places, &stager.config.places)
             };
             spawn_blocking(create).await?.context("cannot make its directory")?;
         }
@@ -171,13 +195,44 @@ impl Stager {
         let show = |progress| self.report(Report::Preparing(launch.attempt, progress));
         let (mut spawn, spark) =
             self.clone().invoke(launch.clone(), self.spawn(&launch)?, Some(&show)).await?;
-        spawn_blocking(move || {
-            self.config.ensure_leading()?;
-            spark.map(|spark| self.lay_spark(&launch, spark, &mut spawn)).transpose()?;
-            files::lay(&launch, self.places(spawn.account.as_ref()), &self.config.blobs, &self.packages)
-                .map(|()| spawn)
+        let (stager, laid) = (self.clone(), launch.clone());
+        let lay = move || {
+            stager.config.ensure_leading()?;
+            spark.map(|spark| stager.lay_spark(&laid, spark, &mut spawn)).transpose()?;
+            let places = stager.places(spawn.account.as_ref());
+            files::lay(&laid, places, &stager.config.blobs, &stager.packages).map(|()| spawn)
+        };
+        let spawn = spawn_blocking(lay).await??;
+        if image_of(&launch).is_some() { self.contain(&launch, spawn, &show).await } else { Ok(spawn) }
+    }
+
+    /// Makes the container that `task` describes, and returns the supervisor of that.
+    async fn contain(&self, launch: &Launch, task: Spawn, show: &(dyn Fn(Progress) + Sync)) -> Result<Spawn> {
+        let (plan, id) = (&launch.plan, launch.attempt);
+        let pull_secret = launch.task().pod.as_ref().and_then(|pod| pod.pull_secret.clone());
+        let pull_secret = pull_secret
+            .map(|name| (self.config.secrets)(&FullPath { queue: plan.identity.tenant.clone(), name }));
+        let order = neap_container::Order {
+            launch,
+            environment: &task.environment,
+            owners_environment: self.environment.clone().into_iter().chain(plan.caller.env.clone()).collect(),
+            pull_secret: pull_secret.transpose()?,
+            work: task.directory.clone(),
+            logs: self.places(task.account.as_ref()).task(id).join(LOG_DIRECTORY),
+            show,
+            ensure_leading: &|| self.config.ensure_leading(),
+        };
+        self.containers.create(order).await?;
+        let folder = self.containers.folder(id).display().to_string();
+        Ok(Spawn {
+            arguments: vec![crate::OWN_PROGRAM.into(), neap_container::COMMAND.into(), folder],
+            directory: "/".into(),
+            environment: Environment::new(),
+            umask: 0o077,
+            account: None,
+            memory_limit: None,
+            ..task
         })
-        .await?
     }
 
     /// How it would be started.
@@ -342,7 +397,7 @@ impl Stager {
                 }
             }
         }
-        if account.is_some() && launch.outputs.is_empty() {
+        if (account.is_some() || image_of(launch).is_some()) && launch.outputs.is_empty() {
             tenants::remove_if_empty(launch.attempt, places, &self.config.places);
         }
         ending
@@ -355,6 +410,12 @@ impl Stager {
         let values = act_as(account, || read_values(&self.directory(launch), names))?;
         check_values(&values, names, &secrets).map(|()| values)
     }
+}
+
+/// What the keeper gives a task's process. With less than its own grace, the runner kills its container instead.
+pub fn keepers_grace(launch: &Launch, grace: Period) -> Period {
+    let is_supervised = image_of(launch).is_some() && grace >= launch.grace;
+    if is_supervised { Period(grace.0.saturating_add(SUPERVISORS_GRACE.0)) } else { grace }
 }
 
 /// Those of a Spark task's runtime and cluster.

@@ -6,7 +6,7 @@
 use std::fs::{self, DirBuilder, Permissions};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, chown, symlink};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use neap_model::{Account, AttemptId};
@@ -46,13 +46,8 @@ pub fn create_passages(outside: &Places) -> Result<()> {
     Ok([outside.tasks(), outside.spark()].iter().try_for_each(|folder| make_passage(folder))?)
 }
 
-/// An empty one, with a link to it where the home would have it.
-pub fn create_directory(
-    attempt: AttemptId,
-    account: &Account,
-    outside: &Places,
-    home: &Places,
-) -> Result<()> {
+/// Its path, with nothing there, and a link to it where the home would have it.
+fn clear_directory(attempt: AttemptId, outside: &Places, home: &Places) -> Result<PathBuf> {
     create_passages(outside)?;
     let directory = outside.task(attempt);
     home.remove_task(attempt)?;
@@ -60,6 +55,33 @@ pub fn create_directory(
         remove_untrusted(&directory)?;
     }
     symlink(&directory, home.task(attempt))?;
+    Ok(directory)
+}
+
+/// The engine mounts its parts with root's rights, so the account must not be able to put a link in their place.
+pub fn create_directory_to_mount(
+    attempt: AttemptId,
+    account: &Account,
+    outside: &Places,
+    home: &Places,
+) -> Result<()> {
+    let directory = clear_directory(attempt, outside, home)?;
+    DirBuilder::new().mode(0o700).create(&directory)?;
+    for part in PARTS.map(|part| directory.join(part)) {
+        DirBuilder::new().mode(0o700).create(&part)?;
+        chown(part, Some(account.uid), Some(account.gid))?;
+    }
+    // The account opens it, to sync its outputs.
+    Ok(fs::set_permissions(directory, Permissions::from_mode(0o755))?)
+}
+
+pub fn create_directory(
+    attempt: AttemptId,
+    account: &Account,
+    outside: &Places,
+    home: &Places,
+) -> Result<()> {
+    let directory = clear_directory(attempt, outside, home)?;
     DirBuilder::new().mode(0o700).create(&directory)?;
     chown(&directory, Some(account.uid), Some(account.gid))?;
     act_as(Some(account), || PARTS.iter().try_for_each(|part| fs::create_dir(directory.join(part))))
