@@ -186,6 +186,8 @@ Tasks get SIGTERM, and SIGKILL after their `grace` (10s by default).")]
     Completions { shell: clap_complete::Shell },
     #[command(name = neap_local::keeper::COMMAND, hide = true)]
     Keeper { home: PathBuf },
+    #[command(name = neap_container::COMMAND, hide = true)]
+    Container { folder: PathBuf },
     #[command(name = neap_remote::COMMAND, hide = true)]
     Outside { order: PathBuf },
     #[command(name = neap_kube::courier::COMMAND, hide = true, subcommand)]

@@ -47,6 +47,9 @@ fn dispatch(Arguments { command, output }: Arguments) -> Result<Status> {
         Command::Uncordon { node } => block_on(commands::nodes::cordon(&node, false, false, output)),
         Command::SparkSubmit { words } => block_on(commands::spark_submit::spark_submit(words)),
         Command::Ui { run, step } => block_on(commands::runs::ui(&run, step, output)),
+        Command::Container { folder } => {
+            block_on(async { neap_container::supervise(&folder).await.map(Status::Programs) })
+        }
         Command::Outside { order } => {
             block_on(async { neap_remote::run(&order).await.map(Status::Programs) })
         }

@@ -165,7 +165,7 @@ impl Core {
 
         let lineage = queues.lineage(&workflow.queue).unwrap_or_default();
         self.gate.check_entry(&lineage, now)?;
-        let has_claims = workflow.steps.values().any(|step| step.task.has_claims());
+        let has_claims = self.runs_in_pods() && workflow.steps.values().any(|step| step.task.has_claims());
         let pools = if has_claims { self.pools_for_claims(&lineage).map_err(refuse)? } else { Vec::new() };
 
         let run = Run {

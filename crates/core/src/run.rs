@@ -115,7 +115,7 @@ impl LiveRun {
         let sizing = Sizing::of(&plan);
         let step = |(position, step): (usize, &neap_spec::Step)| {
             let Size { here, outside, crew } = sizes::size(&step.task, sizing).unwrap_or_default();
-            let placement = match step.task.has_claims() {
+            let placement = match plan.runs_in_pods && step.task.has_claims() {
                 true => only_at(Name::like(KUBE_SCHEDULER)),
                 false => step.task.placement.clone(),
             };

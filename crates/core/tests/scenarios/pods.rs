@@ -247,6 +247,7 @@ fn what_a_tenant_may_not_have_or_would_be_ignored_is_refused() {
             .to_string();
         assert!(refusal.contains(expected), "{fields}: {refusal}");
     }
-    let on_a_laptop = Rig::with_cores(1).try_submit("{kind: Job, name: a, image: busybox}", &[]);
+    let on_a_laptop =
+        Rig::with_cores(1).try_submit("{kind: Job, name: a, image: busybox, sidecars: {b: {image: c}}}", &[]);
     assert!(on_a_laptop.unwrap_err().to_string().contains("this is for Kubernetes"));
 }
