@@ -7,7 +7,7 @@ use std::path::Path;
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, bail};
-use flate2::bufread::MultiGzDecoder;
+use flate2::bufread::GzDecoder;
 use tar::EntryType;
 
 use crate::tree::{Attributes, Tree};
@@ -39,6 +39,23 @@ impl<R: Seek> Seek for Rationed<'_, R> {
     }
 }
 
+/// Reads one member after another. The library's way to do that refuses the zeros that BSD's tar adds after the last.
+struct Gzip<R>(Option<GzDecoder<R>>);
+
+impl<R: BufRead> Read for Gzip<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while let Some(member) = &mut self.0 {
+            let length = member.read(buffer)?;
+            if length > 0 || buffer.is_empty() {
+                return Ok(length);
+            }
+            let has_more = member.get_mut().fill_buf()?.first().is_some_and(|byte| *byte != 0);
+            self.0 = self.0.take().filter(|_| has_more).map(|member| GzDecoder::new(member.into_inner()));
+        }
+        Ok(0)
+    }
+}
+
 /// Into an empty folder. Returns the room that it takes there.
 pub fn unpack(archive: &Path, folder: &Path) -> Result<u64> {
     let file = File::open(archive)?;
@@ -46,7 +63,7 @@ pub fn unpack(archive: &Path, folder: &Path) -> Result<u64> {
     match content.fill_buf()? {
         start if is_tar(start) => unpack_tar(content, &mut tree)?,
         [b'P', b'K', ..] => unpack_zip(content, &mut tree)?,
-        [0x1f, 0x8b, ..] => unpack_tar(MultiGzDecoder::new(content), &mut tree)?,
+        [0x1f, 0x8b, ..] => unpack_tar(Gzip(Some(GzDecoder::new(content))), &mut tree)?,
         _ => bail!("it is not a zip, tar or tar.gz file"),
     }
     Ok(tree.bytes_on_disk())
@@ -79,10 +96,20 @@ fn unpack_tar(source: impl Read, tree: &mut Tree) -> Result<()> {
         let (name, length, header) = (entry.path()?.into_owned(), entry.size(), entry.header().clone());
         let link = entry.link_name()?.unwrap_or_default().into_owned();
         let modified = header.mtime().ok().and_then(|time| UNIX_EPOCH.checked_add(Duration::from_secs(time)));
+        let is_pax_sparse = header.entry_type() == EntryType::Regular
+            && entry
+                .pax_extensions()?
+                .into_iter()
+                .flatten()
+                .flatten()
+                .any(|one| one.key_bytes().starts_with(b"GNU.sparse."));
         ration.set(length.saturating_add(TAR_HEADERS));
         let added = match header.entry_type() {
             kind if is_apples(&name) || kind == EntryType::XGlobalHeader => {
                 tree.charge(length).and_then(|()| Ok(io::copy(&mut entry, &mut io::sink()).map(drop)?))
+            }
+            _ if is_pax_sparse => {
+                Err(anyhow::anyhow!("it is a sparse file in the pax format; pack it with `--format=gnu`"))
             }
             EntryType::Directory => tree.add_folder(&name),
             _ if entry.path_bytes().ends_with(b"/") => tree.add_folder(&name),
@@ -190,6 +217,26 @@ mod tests {
         let deep = "a/".repeat(200);
         let named = [entry(EntryType::GNULongName, "a", "", 400), deep.into(), vec![0; 112]].concat();
         assert_refused(&[named, entry(EntryType::Directory, "a", "", 0)].concat(), "folders deep");
+    }
+
+    #[test]
+    fn a_gzip_may_have_several_members_and_padding() {
+        let (top, tar) =
+            (tempfile::tempdir().unwrap(), [entry(EntryType::Regular, "a", "", 512), vec![7; 512]].concat());
+        let archive = top.path().join("archive");
+        std::fs::write(&archive, [gzip(&tar[..600]), gzip(&tar[600..]), vec![0; 100]].concat()).unwrap();
+        unpack(&archive, top.path()).unwrap();
+        assert_eq!(std::fs::read(top.path().join("a")).unwrap(), [7; 512]);
+    }
+
+    #[test]
+    fn what_would_be_misread_is_refused() {
+        let mut pax = b"22 GNU.sparse.major=1\n".to_vec();
+        pax.resize(512, 0);
+        assert_refused(
+            &[entry(EntryType::XHeader, "a", "", 22), pax, entry(EntryType::Regular, "a", "", 0)].concat(),
+            "sparse",
+        );
     }
 
     #[test]
