@@ -297,21 +297,23 @@ pub struct Containers {
     pub claims: BTreeMap<FullPath, PathBuf>,
 }
 
+/// Takes the place of a pattern's `*`, to make an image's name of it.
+const ANYTHING: &str = "neap-anything";
+
+fn example_of(pattern: &str) -> Result<Image, Invalid> {
+    pattern.strip_suffix('*').map_or(pattern.into(), |start| format!("{start}{ANYTHING}")).parse()
+}
+
 impl Containers {
     /// By its full name, so that a pattern for one registry fits no other's image.
     pub fn shares(&self, image: &Image) -> bool {
-        self.shared_images.iter().any(|shared| match shared.strip_suffix('*') {
-            // Some letter takes the place of the rest, to make a name of it.
-            Some(start) => format!("{start}a").parse::<Image>().is_ok_and(|example| {
-                let name = if start.rsplit('/').next().is_some_and(|last| last.contains(':')) {
-                    example.full_name()
-                } else {
-                    example.repository().into()
-                };
-                start.is_empty() || image.full_name().starts_with(&name[..name.len() - 1])
-            }),
-            None => shared.parse::<Image>().is_ok_and(|shared| shared.full_name() == image.full_name()),
-        })
+        let name = image.full_name();
+        let fits = |example: String| {
+            example.rsplit_once(ANYTHING).map_or(name == example, |(start, _)| name.starts_with(start))
+        };
+        self.shared_images
+            .iter()
+            .any(|shared| shared == "*" || example_of(shared).is_ok_and(|example| fits(example.full_name())))
     }
 }
 
@@ -337,8 +339,7 @@ impl Read for Containers {
         };
         fields.finish(&[]);
         for (position, shared) in settings.shared_images.iter().enumerate() {
-            let example = shared.strip_suffix('*').map_or(shared.clone(), |start| format!("{start}a"));
-            if let Err(invalid) = example.parse::<Image>() {
+            if let Err(invalid) = example_of(shared) {
                 field.note(|| invalid.at(["shared_images", &position.to_string()]));
             }
         }

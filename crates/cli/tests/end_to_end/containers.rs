@@ -206,13 +206,14 @@ fn crashes_leave_nothing(kind: Kind) {
     );
     assert_eq!(last_attempt(&neap)["exit_code"], 3);
 
-    let victims: [&dyn Fn(&str) -> Vec<u32>; 3] =
-        [&|run| vec![supervisor(run)], &|_| neap.keeper_pids(), &|_| {
-            [vec![neap.server_pid()], neap.keeper_pids()].concat()
-        }];
-    for victims in victims {
+    for victim in ["supervisor", "keeper", "server and keeper"] {
         let run = start();
-        victims(&run).into_iter().for_each(kill);
+        let pids = match victim {
+            "supervisor" => vec![supervisor(&run)],
+            "keeper" => neap.keeper_pids(),
+            _ => [vec![neap.server_pid()], neap.keeper_pids()].concat(),
+        };
+        pids.into_iter().for_each(kill);
         wait_for(&neap, &run, "begun 2");
         assert_eq!((neap.attempts(&run)[0]["cause"].clone(), engine.containers().len()), (json!("lost"), 1));
         neap.ok(&format!("cancel {run}"));

@@ -69,9 +69,10 @@ fn the_courier_unpacks_archives_and_hands_in_values() {
             "{{kind: Job, name: a, files: tool.tar.gz, values: [rows, word], pod: {{user: 99}}, env: {{DB: {{secret: db}}}}, run: '{script}'}}"
         )
     };
-    let run = neap.submit(&job("echo begun; sleep 3; bin/tool > rows"));
+    let run = neap.submit(&job("echo begun; until [ -e go ]; do sleep 0.1; done; bin/tool > rows"));
     kube.wait_for(&run, "begun");
     kube.kill_server();
+    kube.ok(&format!("exec {NAMESPACE} {} -c task -- touch go", kube.names(&format!("{NAMESPACE} pods"))[0]));
     neap.ok(&format!("wait {run}"));
     assert_eq!(stored_values(&neap.path("neap/home"), &run), json!({"rows": "tool ran", "word": "packed"}));
 
