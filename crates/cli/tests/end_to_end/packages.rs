@@ -86,7 +86,7 @@ fn archives_are_unpacked_where_they_are_told_and_each_task_has_its_own_copy() {
     neap.write("word", "another\n");
     neap.run(&job("true", json!(["word", "tool.zip"])))
         .expect(1)
-        .says("\"word\": an earlier step's output or another");
+        .says("\"word\": an earlier step has an output there, or");
     neap.write("broken.zip", "<html>");
     neap.run(&job("true", json!("broken.zip"))).expect(1).says("cannot unpack `broken.zip`: it is not a zip");
 }
@@ -117,7 +117,7 @@ fn nothing_outside_a_tasks_directory_is_written_or_read() {
                 (json!("dots.zip"), "leads out of the archive"),
                 (json!("absolute.tar"), "leads out of the archive"),
                 (json!("through.tar"), "behind a link"),
-                (json!(["door.tar", "inside.tar"]), "is there already"),
+                (json!(["door.tar", "inside.tar"]), "has another file"),
                 (json!(["door.tar", {"from": "file", "to": "door/file"}]), "not a directory"),
                 (json!(["door.tar", {"from": "inside.tar", "to": "door"}]), "not a directory"),
             ] {

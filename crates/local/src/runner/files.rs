@@ -94,7 +94,7 @@ pub fn lay_into(
 
 fn taken() -> io::Error {
     io::Error::other(
-        "an earlier step's output or another of `files` is there already; leave one out, or move it with `to`",
+        "an earlier step has an output there, or `files` has another file; leave one out, or move it with `to`",
     )
 }
 
