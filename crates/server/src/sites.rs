@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use axum::http::{HeaderName, StatusCode};
 use neap_gateway::{Proof, Refusal, TICKET, Upstream};
-use neap_model::{Attempt, RunHistory};
+use neap_model::{Attempt, AttemptId, RunHistory};
 use neap_spark::Facts;
 use neap_spec::{Digest, Name, Period, RunId, Time};
 use tokio::time::Instant;
@@ -29,7 +29,7 @@ const REMEMBERED: Duration = Duration::from_secs(1);
 
 pub(crate) struct Sites {
     pub app: Arc<App>,
-    pub known: Mutex<HashMap<String, (Upstream, Instant)>>,
+    pub known: Mutex<HashMap<String, (Upstream, AttemptId, Instant)>>,
 }
 
 pub(crate) fn site(run: RunId, serial: Option<u32>) -> String {
@@ -107,7 +107,7 @@ impl App {
         viewer: &Name,
         (run, serial): (RunId, Option<u32>),
         replay: &mut Option<RunId>,
-    ) -> Result<std::result::Result<Upstream, String>> {
+    ) -> Result<std::result::Result<(Upstream, AttemptId), String>> {
         let history = self.history(replay.unwrap_or(run)).await?;
         let (id, has_ended) = (history.run.id, history.run.state.has_ended());
         let attempt = spark_attempts(&history)
@@ -129,6 +129,7 @@ impl App {
                 }))),
             Some(attempt) if attempt.ending().is_none() || replay.is_some() => {
                 Ok(upstream(self.facts(&history, attempt).await?)
+                    .map(|upstream| (upstream, attempt.id))
                     .ok_or_else(|| format!("{id} has not opened a UI yet")))
             }
             Some(attempt) => {
@@ -166,15 +167,20 @@ impl Sites {
         let target =
             parse_site(site).ok_or_else(|| Failure::not_found("nothing is served under this name"))?;
         self.app.visible_run(&who, target.0).await?;
-        lock(&self.known).retain(|_, (_, found_at)| found_at.elapsed() < REMEMBERED);
-        if let Some((upstream, _)) = lock(&self.known).get(site) {
-            return Ok(upstream.clone());
+        lock(&self.known).retain(|_, (.., found_at)| found_at.elapsed() < REMEMBERED);
+        let known = lock(&self.known).get(site).cloned();
+        if let Some((upstream, AttemptId { run, serial }, _)) = known {
+            // Once it has ended, its port is nobody's, or another's.
+            let serving = self.app.readers.read(move |store| store.attempts(run, serial - 1, 1)).await?;
+            if serving.first().is_some_and(|attempt| attempt.ending().is_none()) {
+                return Ok(upstream);
+            }
         }
         let (deadline, mut replay) = (Instant::now() + PATIENCE, None);
         loop {
             match self.app.find_ui(&who.user.name, target, &mut replay).await? {
-                Ok(upstream) => {
-                    lock(&self.known).insert(site.into(), (upstream.clone(), Instant::now()));
+                Ok((upstream, attempt)) => {
+                    lock(&self.known).insert(site.into(), (upstream.clone(), attempt, Instant::now()));
                     return Ok(upstream);
                 }
                 Err(reason) if Instant::now() >= deadline => return Err(Failure::unavailable(reason)),
