@@ -19,6 +19,11 @@ pub enum Event {
         run: RunId,
         step: Name,
         state: State,
+        /// Of its tasks, if it has an `each` whose items are known.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        count: Option<u32>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        note: Option<String>,
     },
     Attempt {
         run: RunId,

@@ -4,6 +4,7 @@ mod client;
 mod events;
 mod objects;
 mod requests;
+mod schedules;
 mod tenancy;
 mod transcript;
 
@@ -12,11 +13,15 @@ pub use events::{Event, Output};
 pub use neap_tls::crypto;
 pub use objects::{
     Action, Applied, Attempt, Cluster, Definition, Failure, Finding, Holder, Info, Leader, Link, Node, Pool,
-    Preview, PreviewStep, Queue, Reason, Replica, Run, Standby, Step, Why,
+    Preview, PreviewStep, Queue, Reason, Replica, Run, Standby, Step, Trigger, Why,
 };
 pub use requests::{
     ApplyRequest, CordonRequest, Detail, Document, RunQuery, StopRequest, Submission, WatchQuery,
 };
 pub use reqwest::Url;
+pub use schedules::{
+    ApproveRequest, BackfillRequest, DiffQuery, Filled, Filling, Mark, MarkRequest, Notification,
+    PauseRequest, RetryRequest, RollbackRequest, Version,
+};
 pub use tenancy::{AuditEntry, AuditQuery, Me, Secret, Token, TokenRequest, User};
 pub use transcript::{Layout, Piece, Transcript};

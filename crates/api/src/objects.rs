@@ -21,6 +21,18 @@ pub struct Run {
     pub waiting: Option<String>,
     /// Set once the whole run is being stopped: `cancelled` or `timeout`.
     pub cause: Option<Cause>,
+    /// Why it was skipped, refused or replaced.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub note: Option<String>,
+    pub trigger: Trigger,
+    /// The run that it is a step of.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parent: Option<RunId>,
+    /// Of the applied job or workflow.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub version: Option<u32>,
+    /// Null if it has no schedule and was given none; its templates then have `created_at`.
+    pub due_time: Option<Time>,
     pub created_at: Time,
     pub started_at: Option<Time>,
     pub ended_at: Option<Time>,
@@ -34,10 +46,25 @@ pub struct Run {
     pub steps: Vec<Step>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Trigger {
+    Manual,
+    Schedule,
+    Backfill,
+    Parent,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Step {
     pub name: Name,
     pub state: State,
+    /// Why it is so, where its attempts do not say.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub note: Option<String>,
+    /// Those of its `each`, by index, once they are known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub items: Option<Vec<String>>,
     pub after: Vec<Name>,
     pub count: u32,
     pub attempts: Vec<Attempt>,
@@ -77,6 +104,21 @@ pub struct Attempt {
     pub ended_at: Option<Time>,
     /// When the next try is due, if there is to be one.
     pub retry_at: Option<Time>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schema(value_type = IndexMap<String, String>)]
+    pub values: BTreeMap<Name, String>,
+    /// What it had in place of the task's `memory`, after an `oom`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub memory: Option<Memory>,
+    /// It ran beside a straggler.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub twin: bool,
+    /// It no longer counts: its twin does, or its step was started again by hand.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub superseded: bool,
+    /// The run of the workflow that it stands for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub child: Option<RunId>,
     /// Spark's id for it. Like the next two, only with `launch=true`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub application: Option<String>,
@@ -91,9 +133,18 @@ impl Attempt {
     /// How it ended, for people.
     pub fn verdict(&self) -> String {
         match (self.cause, &self.message, self.exit_code) {
-            (Some(Cause::Start | Cause::Outputs | Cause::Signal | Cause::Gang), Some(message), _) => {
-                message.clone()
-            }
+            (
+                Some(
+                    Cause::Start
+                    | Cause::Outputs
+                    | Cause::Signal
+                    | Cause::Gang
+                    | Cause::Rejected
+                    | Cause::Child,
+                ),
+                Some(message),
+                _,
+            ) => message.clone(),
             (Some(cause), Some(message), _) => format!("{cause}: {message}"),
             (Some(Cause::Timeout), None, _) => "timeout: it ran out of time".into(),
             (Some(cause), None, _) => cause.to_string(),
@@ -109,6 +160,8 @@ pub struct Why {
     pub id: RunId,
     pub state: State,
     pub waiting: Option<String>,
+    /// Why the whole run was skipped, refused or replaced.
+    pub note: Option<String>,
     pub reasons: Vec<Reason>,
 }
 
@@ -188,6 +241,9 @@ pub struct Definition {
     pub version: u32,
     pub applied_at: Time,
     pub applied_by: Name,
+    /// Whether its schedule is.
+    pub paused: bool,
+    pub next_due_time: Option<Time>,
     pub manifest: Manifest,
 }
 

@@ -1,7 +1,7 @@
 //! What clients send. Manifests travel as plain JSON, so that the server reads them by the rules for files.
 
 use indexmap::IndexMap;
-use neap_spec::{Caller, Manifest, Name, Overrides, QueuePath, RunId, State, Upload, Uploads};
+use neap_spec::{Caller, Manifest, Moment, Name, Overrides, QueuePath, RunId, State, Upload, Uploads};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::{IntoParams, ToSchema};
@@ -23,6 +23,8 @@ pub struct Submission {
     /// Runs it in another queue than its own.
     pub queue: Option<QueuePath>,
     pub params: IndexMap<String, String>,
+    /// The due time that it is for, or a day for that day's first. Now by default.
+    pub due: Option<Moment>,
     pub overrides: Overrides,
     pub caller: Caller,
     /// Makes it safe to send again: a submission with a key that was seen gets the first one's run.
@@ -37,6 +39,12 @@ pub struct ApplyRequest {
     pub documents: Vec<Document>,
     #[serde(default)]
     pub dry_run: bool,
+    /// Names these documents together, for a later `prune`.
+    #[serde(default)]
+    pub set: Option<Name>,
+    /// Deletes the jobs and workflows that you applied in this `set` before, and that are not in it now.
+    #[serde(default)]
+    pub prune: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

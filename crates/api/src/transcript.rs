@@ -74,6 +74,9 @@ impl Transcript {
     pub fn add(&mut self, event: Event, mut each: impl FnMut(Piece)) {
         match event {
             Event::Output(output) => self.add_output(output, &mut each),
+            Event::Step { step, count: Some(2..), .. } => {
+                self.steps.get_mut(&step).into_iter().for_each(|has_several| *has_several = true)
+            }
             Event::Attempt { attempt, .. } if attempt.state.has_ended() => {
                 self.finish_attempt(attempt.serial, &mut each)
             }

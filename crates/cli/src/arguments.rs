@@ -1,12 +1,13 @@
 //! The command line. The doc comments here are the help.
 
 pub mod tenancy;
+pub mod workflows;
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum, ValueHint};
-use neap_spec::{Cpu, Memory, Name, Period, QueuePath, SparkVersion, State};
+use neap_spec::{Cpu, Memory, Moment, Name, Period, QueuePath, SparkVersion, State};
 
 /// Runs Spark applications, workflows and jobs in fair queues
 #[derive(Parser)]
@@ -73,22 +74,16 @@ Ctrl-C cancels the run. If the terminal is closed instead, the run goes on.")]
     #[command(after_help = "Examples:
   neap apply queues.yaml nightly.yaml
   neap apply --dry-run nightly.yaml      show what would change
+  neap apply pipelines/ --prune          every manifest beneath it; deletes those that are gone from it
 
-Applying a job or workflow does not start it: `neap run NAME` does.")]
-    Apply {
-        /// Manifests; `-` is standard input
-        #[arg(required = true, value_name = "FILE")]
-        files: Vec<PathBuf>,
-        /// Show the change, and make none
-        #[arg(long)]
-        dry_run: bool,
-    },
+Applying a job or workflow does not start it: its schedule or `neap run NAME` does.")]
+    Apply(Apply),
     /// Validate manifests, with no server
     #[command(after_help = "Examples:
   neap check nightly.yaml
   neap check -o json *.yaml      each problem with its file, line and column")]
     Check {
-        /// Manifests; `-` is standard input
+        /// Manifests, or folders of them; `-` is standard input
         #[arg(required = true, value_name = "FILE")]
         files: Vec<PathBuf>,
     },
@@ -125,6 +120,8 @@ Tasks get SIGTERM, and SIGKILL after their `grace` (10s by default).")]
         #[arg(short, long)]
         detach: bool,
     },
+    #[command(flatten)]
+    Workflows(workflows::Workflows),
     /// Show a run's output
     #[command(after_help = "Examples:
   neap logs r42
@@ -179,6 +176,9 @@ Tasks get SIGTERM, and SIGKILL after their `grace` (10s by default).")]
   neap server stop           tasks run on, and the next server adopts them
   neap server stop --all     cancel every run first")]
     Server(Server),
+    /// Print the JSON Schema of manifests, for editors
+    #[command(after_help = "Examples:\n  neap schema > neap.schema.json")]
+    Schema,
     /// Print a shell's completion script
     #[command(after_help = "Examples:
   neap completions bash > ~/.local/share/bash-completion/completions/neap
@@ -188,10 +188,35 @@ Tasks get SIGTERM, and SIGKILL after their `grace` (10s by default).")]
     Keeper { home: PathBuf },
     #[command(name = neap_container::COMMAND, hide = true)]
     Container { folder: PathBuf },
+    #[command(name = neap_core::LOOK, hide = true)]
+    Look { kind: Sought, place: String },
     #[command(name = neap_remote::COMMAND, hide = true)]
     Outside { order: PathBuf },
     #[command(name = neap_kube::courier::COMMAND, hide = true, subcommand)]
     Courier(Errand),
+}
+
+#[derive(Args)]
+pub struct Apply {
+    /// Manifests, or folders of them; `-` is standard input
+    #[arg(required = true, value_name = "FILE")]
+    pub files: Vec<PathBuf>,
+    /// Show the change, and make none
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Delete the jobs and workflows that you applied in this set before, and that are not in it now
+    #[arg(long)]
+    pub prune: bool,
+    /// A name for these manifests together [default: that of the folder, if one folder is given]
+    #[arg(long, value_name = "NAME")]
+    pub set: Option<Name>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Sought {
+    File,
+    Url,
+    S3,
 }
 
 #[derive(Subcommand)]
@@ -224,6 +249,12 @@ pub struct Run {
     /// A parameter's value; may be repeated
     #[arg(short, long = "param", value_name = "K=V", value_parser = parameter)]
     pub params: Vec<(String, String)>,
+    /// The due time that it is for, or a day [default: now]
+    #[arg(long, value_name = "TIME")]
+    pub due: Option<Moment>,
+    /// Start nothing if you have used this key before, and give that run instead
+    #[arg(long)]
+    pub key: Option<String>,
     /// For each task: 2, 0.5 or 500m
     #[arg(long)]
     pub cpu: Option<Cpu>,
@@ -248,7 +279,7 @@ pub struct Run {
     /// Higher goes first inside the queue, and may evict lower [default: 0]
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     pub priority: Option<i32>,
-    /// On Kubernetes, for the steps that name none
+    /// A container's image, for the steps that name none
     #[arg(long)]
     pub image: Option<String>,
     /// For its Spark steps
@@ -414,6 +445,12 @@ pub enum ServerCommand {
         /// Cancel every run first
         #[arg(long)]
         all: bool,
+    },
+    /// Register the server with systemd, so that schedules survive a reboot
+    Install {
+        /// Print the unit, and change nothing
+        #[arg(long)]
+        print: bool,
     },
     /// Copy a stopped server's state from SQLite into an empty PostgreSQL
     Move {

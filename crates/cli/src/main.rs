@@ -33,7 +33,12 @@ fn main() -> ExitCode {
 fn dispatch(Arguments { command, output }: Arguments) -> Result<Status> {
     match command {
         Command::Run(run) => block_on(commands::run::run(*run, output)),
-        Command::Apply { files, dry_run } => block_on(commands::apply::apply(&files, dry_run, output)),
+        Command::Apply(apply) => block_on(commands::apply::apply(apply, output)),
+        Command::Workflows(command) => block_on(commands::workflows::dispatch(command, output)),
+        Command::Look { kind, place } => block_on(commands::look::look(kind, &place)),
+        Command::Schema => {
+            terminal::report(arguments::Format::Json, &neap_spec::json_schema(), |_| String::new())
+        }
         Command::Check { files } => commands::apply::check(&files, output),
         Command::Get(get) => block_on(commands::get::get(get, output)),
         Command::Wait { run, timeout } => block_on(commands::runs::wait(&run, timeout, output)),
@@ -69,6 +74,7 @@ fn dispatch(Arguments { command, output }: Arguments) -> Result<Status> {
             Some(ServerCommand::Move { database, config }) => {
                 commands::server::move_home(database, config, output)
             }
+            Some(ServerCommand::Install { print }) => block_on(commands::install::install(print, output)),
             None => commands::server::serve(server),
         },
         Command::Completions { shell } => {

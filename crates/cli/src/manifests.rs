@@ -126,8 +126,9 @@ impl Manifests {
     /// Finds all that can be found without a server, but for sizes.
     pub fn load(paths: &[PathBuf]) -> Result<Self> {
         let mut manifests = Self { files: Vec::new(), uploader: Uploader::default() };
-        for path in paths {
-            let mut loaded = Loaded::read(path, ManifestFile::parse)?;
+        for mut loaded in
+            paths.iter().map(|path| read_all(path)).collect::<Result<Vec<_>>>()?.into_iter().flatten()
+        {
             for (document, manifest) in &loaded.file.manifests {
                 let problems = manifests.uploader.find(manifest, &loaded.folder);
                 loaded
@@ -189,6 +190,43 @@ impl Manifests {
             }
         }
     }
+}
+
+/// A file, or the YAML and JSON files beneath a folder. Hidden ones are passed over, and those that the others upload.
+fn read_all(path: &Path) -> Result<Vec<Loaded>> {
+    if !path.is_dir() {
+        return Ok(vec![Loaded::read(path, ManifestFile::parse)?]);
+    }
+    let is_shown = |entry: &walkdir::DirEntry| {
+        entry.depth() == 0 || !entry.file_name().to_string_lossy().starts_with('.')
+    };
+    let mut files = Vec::new();
+    for entry in
+        walkdir::WalkDir::new(path).follow_links(true).sort_by_file_name().into_iter().filter_entry(is_shown)
+    {
+        let entry = entry.map_err(bad_input)?;
+        let name = entry.file_name().to_string_lossy();
+        if entry.file_type().is_file() && has_manifests_ending(&name) && !name.ends_with(".schema.json") {
+            files.push((entry.path().canonicalize()?, Loaded::read(entry.path(), ManifestFile::parse)?));
+        }
+    }
+    let sources = files.iter().flat_map(|(_, loaded)| {
+        let sources = loaded.file.manifests.iter().flat_map(|(_, manifest)| manifest.sources());
+        sources.filter_map(|(_, source)| loaded.folder.join(source.as_str()).canonicalize().ok())
+    });
+    let uploaded: std::collections::HashSet<_> = sources.collect();
+    // One that says what kind it is stays, or a mistake in it would have it pruned.
+    files.retain(|(path, loaded)| {
+        loaded.file.has_kind() || !path.ancestors().any(|path| uploaded.contains(path))
+    });
+    if files.is_empty() {
+        return Err(bad_input(format!("there is no manifest in {}", path.display())));
+    }
+    Ok(files.into_iter().map(|(_, loaded)| loaded).collect())
+}
+
+pub fn has_manifests_ending(name: &str) -> bool {
+    [".yaml", ".yml", ".json"].iter().any(|ending| name.to_lowercase().ends_with(ending))
 }
 
 /// The size of the local server's node, whether it is running or not. A remote server's could be any.

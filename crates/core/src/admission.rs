@@ -3,21 +3,23 @@
 use std::sync::Arc;
 
 use indexmap::IndexMap;
-use neap_model::{AttemptId, Identity, Plan, PodId, Run, SparkPlan};
+use neap_model::{AttemptId, Called, Identity, Origin, Plan, PodId, Run, SparkPlan};
 use neap_spec::{
-    Caller, Invalid, Manifest, Name, Overrides, Problem, Queue, QueuePath, Resources, RunId, State, TaskSize,
-    Time, Uploads, limits,
+    Caller, Due, FullPath, Invalid, Manifest, Moment, Name, Overrides, Problem, Queue, QueuePath, Resources,
+    RunId, TaskSize, Time, Uploads, limits,
 };
 
 use crate::catalog::{QueueDraft, fix_expiry};
 use crate::run::LiveRun;
 use crate::sizes::{self, Room};
-use crate::{Core, Platform, Refusal, containers, launch, pods};
+use crate::{Core, Platform, Refusal, checks, containers, links, pods, values};
 
 #[derive(Clone, Debug)]
 pub enum Target {
     Applied(String),
     Given(Box<Manifest>, Uploads),
+    /// One of those that a parent's plan has.
+    Called(FullPath, Called),
 }
 
 #[derive(Clone, Debug)]
@@ -37,6 +39,10 @@ pub struct Submission {
     /// For a History Server.
     pub replays: Option<AttemptId>,
     pub guest: Option<PodId>,
+    pub origin: Origin,
+    pub due: Option<Due>,
+    /// In place of `due`, as a user gave it. The schedule has the zone and the interval.
+    pub due_at: Option<Moment>,
 }
 
 impl Submission {
@@ -56,6 +62,9 @@ impl Submission {
             is_attached: false,
             replays: None,
             guest: None,
+            origin: Origin::Manual,
+            due: None,
+            due_at: None,
         }
     }
 }
@@ -92,11 +101,11 @@ pub(crate) fn check(
     let spark = platform.bind(manifest, caller).map_err(|unbound| problems.extend(unbound)).ok().flatten();
     let spark = spark.map(|spark| SparkPlan { quota: sizes::quota(&lineage, room), ..spark });
     let fields: Vec<_> = manifest.tasks().into_iter().map(|(field, _)| field).collect();
-    for (task, field) in manifest.tasks_mut().into_iter().zip(fields) {
-        let fitted = match &room.kubernetes {
+    for (task, field) in manifest.tasks_mut().into_iter().zip(fields).filter(|(task, _)| !task.is_passive()) {
+        let fitted = checks::fit(task, room.kubernetes.as_deref()).and_then(|()| match &room.kubernetes {
             Some(kubernetes) => pods::fit(task, spark.as_ref(), kubernetes),
             None => containers::fit(task),
-        };
+        });
         problems.extend(fitted.err().map(|problem| problem.under(&field)));
     }
     problems.extend(sizes::size_problems(manifest, &lineage, Some(room), spark.as_ref()));
@@ -119,14 +128,19 @@ pub(crate) fn check(
 impl Core {
     /// The run that `submit` would make, with nothing changed.
     pub fn preview(&self, submission: &Submission, now: Time) -> Result<(Run, Plan), Refusal> {
-        let (mut manifest, uploads) = match &submission.target {
-            Target::Given(manifest, uploads) => ((**manifest).clone(), uploads.clone()),
-            Target::Applied(name) => self
-                .catalog
-                .find(name)
-                .map(|definition| (definition.manifest.clone(), definition.uploads.clone()))?,
-        };
         let refuse = |problem| Refusal::Invalid(vec![problem]);
+        let parts = |one: &Arc<neap_model::Definition>| {
+            (one.manifest.clone(), one.uploads.clone(), Some(one.version))
+        };
+        let ((mut manifest, uploads, version), known) = match &submission.target {
+            Target::Given(manifest, uploads) => {
+                (((**manifest).clone(), uploads.clone(), None), &self.catalog.definitions)
+            }
+            Target::Applied(name) => (parts(self.catalog.find(name)?), &self.catalog.definitions),
+            Target::Called(path, called) => (parts(&called[path]), called),
+        };
+        let called = links::gather(&manifest, &|path| known.get(path).cloned(), false).map_err(refuse)?;
+        links::resolve(&mut manifest);
         let (queue, priority) = match &mut manifest {
             Manifest::Job(job) => (&mut job.queue, &mut job.priority),
             Manifest::Workflow(workflow) => (&mut workflow.queue, &mut workflow.priority),
@@ -164,21 +178,27 @@ impl Core {
         workflow.range_problem().map_or(Ok(()), |problem| Err(refuse(problem)))?;
 
         let lineage = queues.lineage(&workflow.queue).unwrap_or_default();
-        self.gate.check_entry(&lineage, now)?;
+        // A step's run is work that the queue has already taken.
+        if !matches!(submission.origin, Origin::Parent(_)) {
+            self.gate.check_entry(&lineage, 1, now)?;
+        }
         let has_claims = self.runs_in_pods() && workflow.steps.values().any(|step| step.task.has_claims());
         let pools = if has_claims { self.pools_for_claims(&lineage).map_err(refuse)? } else { Vec::new() };
 
+        let path = FullPath { queue: workflow.queue.clone(), name: workflow.name.clone() };
+        let due = submission.due.clone().or_else(|| match &workflow.routine.schedule {
+            Some(schedule) => {
+                Some(schedule.due(submission.due_at.map_or(now.whole_seconds(), |at| schedule.meant_by(at))))
+            }
+            None => submission.due_at.map(|at| Due::at(at.first(&Default::default()))),
+        });
+        let (key, origin) = (submission.key.clone(), submission.origin.clone());
         let run = Run {
-            id: RunId(self.last_run + 1),
-            name: workflow.name.clone(),
-            queue: workflow.queue.clone(),
-            user: submission.user.clone(),
-            state: State::Waiting,
-            created_at: now,
-            started_at: None,
-            ended_at: None,
-            stop: None,
-            key: submission.key.clone(),
+            key,
+            origin,
+            due,
+            version,
+            ..Run::new(RunId(self.last_run + 1), path, submission.user.clone(), now)
         };
         let (caller, identity) = (submission.caller.clone(), submission.identity.clone());
         let spark = spark.map(|spark| Box::new(SparkPlan { replays: submission.replays, ..spark }));
@@ -197,8 +217,9 @@ impl Core {
             runs_in_pods,
             guest,
             pools,
+            called,
         };
-        match launch::oversized_step(&run, &plan) {
+        match values::oversized_step(&run, &plan) {
             Some((step, invalid)) => Err(refuse(invalid.at(manifest.step_field(step)))),
             None => Ok((run, plan)),
         }
@@ -209,12 +230,16 @@ impl Core {
         let mut queues = QueueDraft::new(&self.catalog, &submission.queues).changed;
         queues.values_mut().for_each(|queue| fix_expiry(queue, now));
         self.store_queues(queues);
-        let (id, plan) = (record.id, Arc::new(plan));
+        Ok(self.start_run(record, plan.into()))
+    }
+
+    pub(crate) fn start_run(&mut self, record: Run, plan: Arc<Plan>) -> RunId {
+        let id = record.id;
         self.last_run = id.0;
         self.outside.effects.changes.plans.insert(id, plan.clone());
         let run = LiveRun::new(record, plan, &self.outside.durations);
         run.save(&mut self.outside);
         self.take_in(run);
-        Ok(id)
+        id
     }
 }

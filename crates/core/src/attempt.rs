@@ -2,13 +2,13 @@
 
 use neap_model::{Attempt, AttemptId, Ending, Order, Phase, Session, Start, Stop};
 use neap_sched::{HoldId, Outcome, Role};
-use neap_spec::{Cause, Name, Period, State, Time};
+use neap_spec::{Cause, Memory, Name, Occasion, Period, State, Time};
 
 use crate::booking::QUICK;
 use crate::cluster::Cluster;
 use crate::crew::Crew;
 use crate::run::LiveRun;
-use crate::{Outside, Timer};
+use crate::{Outside, Timer, checks};
 
 /// How often one task may be rerun after faults of the platform's, and after evictions. Neither spends its retries.
 const PLATFORM_FAULTS: u32 = 5;
@@ -19,6 +19,8 @@ pub(crate) struct LiveAttempt {
     pub holds: Holds,
     /// Of a driver on Kubernetes, until it is told to stop.
     pub crew: Option<Box<Crew>>,
+    /// The serial of its twin or its straggler, or its own while a twin waits for room.
+    pub rival: Option<u32>,
 }
 
 /// All that one task was granted.
@@ -49,22 +51,13 @@ pub(crate) struct Try {
     pub number: u32,
     pub faults: u32,
     pub evictions: u32,
+    /// The check before it, which found nothing.
+    pub replaces: Option<u32>,
 }
 
 impl Try {
     pub fn first(index: u32) -> Self {
-        Self { index, number: 1, faults: 0, evictions: 0 }
-    }
-
-    /// After an attempt that has ended.
-    pub fn after(attempt: &Attempt) -> Self {
-        let cause = attempt.ending().and_then(|ending| ending.cause);
-        Self {
-            index: attempt.index,
-            number: attempt.number + 1,
-            faults: attempt.faults + u32::from(cause.is_some_and(Cause::is_platform_fault)),
-            evictions: attempt.evictions + u32::from(matches!(cause, Some(Cause::Preempted | Cause::Gang))),
-        }
+        Self { index, number: 1, faults: 0, evictions: 0, replaces: None }
     }
 }
 
@@ -74,7 +67,16 @@ fn outcome(ending: &Ending) -> Outcome {
         _ if ending.state() == State::Succeeded => Outcome::Succeeded,
         None | Some(Cause::Signal | Cause::Start | Cause::Disk | Cause::Lost) => Outcome::Failed,
         Some(
-            Cause::Oom | Cause::Timeout | Cause::Cancelled | Cause::Outputs | Cause::Preempted | Cause::Gang,
+            Cause::Oom
+            | Cause::Timeout
+            | Cause::Cancelled
+            | Cause::Outputs
+            | Cause::Preempted
+            | Cause::Gang
+            | Cause::NotYet
+            | Cause::Twin
+            | Cause::Rejected
+            | Cause::Child,
         ) => Outcome::Stopped,
     }
 }
@@ -89,7 +91,7 @@ impl LiveRun {
         (node, session): (Name, Session),
         now: Time,
     ) -> Attempt {
-        let Try { index, number, faults, evictions } = next;
+        let Try { index, number, faults, evictions, .. } = next;
         Attempt {
             id: AttemptId { run: self.record.id, serial },
             step: position,
@@ -108,6 +110,10 @@ impl LiveRun {
             pod: self.plan.guest.clone(),
             executor: None,
             seats: Vec::new(),
+            memory: self.steps[position].memory,
+            is_twin: false,
+            is_superseded: false,
+            child: None,
         }
     }
 
@@ -134,42 +140,52 @@ impl LiveRun {
         let next = if is_member {
             self.next_member(position)
         } else {
-            let step = &mut self.steps[position];
-            step.due
-                .pop_front()
-                .or_else(|| step.untried.next().map(Try::first))
-                .expect("a grant answers an ask")
+            self.next_try(position, outside).expect("a grant answers an ask")
         };
         let serial = self.booked_serial(position, next).unwrap_or(self.last_serial + 1);
         self.last_serial = self.last_serial.max(serial);
-        let step = &mut self.steps[position];
-        step.live += 1;
-        let devices = outside.devices.choose(cluster.nodes.get(&node), &step.resources);
+        let devices = outside.devices.choose(cluster.nodes.get(&node), &self.steps[position].resources);
         let attempt = Attempt {
             devices,
             ..self.attempt(position, serial, next, (node.clone(), cluster.session(&node)), now)
         };
-        if self.steps[position].state == State::Waiting {
-            self.set_step_state(position, State::Running, outside);
-        }
-        if self.record.state == State::Waiting {
-            (self.record.state, self.record.started_at) = (State::Running, Some(now));
-            outside.timers.extend(self.run_deadline());
-            self.save(outside);
-        }
-        let orders = if self.is_booked(&attempt, outside) {
-            &mut outside.booked_starts
-        } else {
-            &mut outside.effects.orders
-        };
-        orders.push(Order::Start(Box::new(self.launch(&attempt))));
-        let id = attempt.id;
-        self.track_with(attempt, hold, companions, outside);
-        outside.effects.changes.attempts.insert(id, self.attempts[&serial].record.clone());
+        self.mark_started(position, now, outside);
+        self.start(attempt, hold, companions, outside);
         self.renew_booking(serial, outside);
         if is_member {
             self.member_admitted(position, outside);
         }
+    }
+
+    pub fn next_try(&mut self, position: usize, outside: &mut Outside) -> Option<Try> {
+        let step = Some(&mut self.steps[position]).filter(|step| step.is_ready && !step.is_abandoned)?;
+        let next = step.due.pop_front().or_else(|| step.untried.next().map(Try::first))?;
+        step.permitted = step.permitted.saturating_sub(1);
+        outside
+            .effects
+            .changes
+            .dropped_attempts
+            .extend(next.replaces.map(|serial| AttemptId { run: self.record.id, serial }));
+        Some(next)
+    }
+
+    pub fn start(
+        &mut self,
+        attempt: Attempt,
+        hold: HoldId,
+        companions: Vec<(Name, HoldId)>,
+        outside: &mut Outside,
+    ) {
+        let (id, order) = (attempt.id, Order::Start(Box::new(self.launch(&attempt))));
+        if self.is_booked(&attempt, outside) {
+            &mut outside.booked_starts
+        } else {
+            &mut outside.effects.orders
+        }
+        .push(order);
+        self.steps[attempt.step].live += 1;
+        self.track_with(attempt, hold, companions, outside);
+        outside.effects.changes.attempts.insert(id, self.attempts[&id.serial].record.clone());
     }
 
     pub fn track_with(
@@ -192,7 +208,7 @@ impl LiveRun {
         outside.devices.mark(&record, true);
         outside.timers.extend(self.attempt_deadline(&record));
         self.serials.extend(holds.all().map(|hold| (hold, record.id.serial)));
-        self.attempts.insert(record.id.serial, LiveAttempt { record, holds, crew: None });
+        self.attempts.insert(record.id.serial, LiveAttempt { record, holds, crew: None, rival: None });
     }
 
     /// Only now is the room free: a process that was told to stop may hold its memory for seconds.
@@ -210,7 +226,7 @@ impl LiveRun {
         holds.far.inspect(|hold| outside.scheduler.release(*hold, Outcome::Stopped, now));
         outside.devices.mark(&record, false);
         holds.all().for_each(|hold| _ = self.serials.remove(&hold));
-        self.steps[record.step].live -= 1;
+        self.steps[record.step].live -= u32::from(!record.is_superseded);
         Some(record)
     }
 
@@ -221,6 +237,7 @@ impl LiveRun {
         outside.effects.changes.attempts.insert(attempt.id, attempt.clone());
         outside.timers.extend(self.attempt_deadline(&self.attempts[&serial].record));
         self.expect_executors(serial, now, outside);
+        self.look_for_stragglers_soon(self.attempts[&serial].record.step, now, outside);
     }
 
     /// `grace` can only shorten the task's own.
@@ -233,6 +250,7 @@ impl LiveRun {
         outside: &mut Outside,
     ) {
         self.disband(serial, outside);
+        self.want_no_twin(serial, outside);
         let Some(LiveAttempt { record, holds, .. }) = self.attempts.get_mut(&serial) else { return };
         let own = self.plan.workflow.step(record.step).1.task.grace();
         let grace = grace.map_or(own, |grace| grace.min(own));
@@ -251,18 +269,22 @@ impl LiveRun {
         if let (Some(Cause::Cancelled | Cause::Lost), Some(stop)) = (ending.cause, stop) {
             (ending.cause, ending.message) = (Some(stop.cause), stop.message.clone());
         }
-        let outcome = outcome(&ending);
-        if self.attempts.get(&serial).is_some_and(|attempt| attempt.record.executor.is_some()) {
+        let Some(LiveAttempt { record, rival, .. }) = self.attempts.get(&serial) else { return };
+        // That a check finds nothing says nothing of its node.
+        let (rival, outcome) =
+            (*rival, if self.task(record.step).wait.is_some() { Outcome::Stopped } else { outcome(&ending) });
+        if record.executor.is_some() {
             return self.executor_ended(serial, ending, outcome, now, outside);
         }
         self.disband(serial, outside);
+        self.want_no_twin(serial, outside);
         let Some(mut attempt) = self.untrack(serial, Some(outcome), now, outside) else { return };
         if self.seat(attempt.step).is_some() {
             self.stop_executors(serial, outside);
         }
         ending.start = ending.start.or(attempt.start());
+        self.limit_values(&mut ending);
         self.steps[attempt.step].is_quick = ending.start.is_some() && now < attempt.admitted_at + QUICK;
-        self.last_end = self.last_end.max(Some(ending.at));
         if let Some(start) = ending.start.filter(|_| ending.state() == State::Succeeded) {
             outside.durations.record(
                 self.steps[attempt.step].duration_key,
@@ -273,32 +295,57 @@ impl LiveRun {
                 .scheduler
                 .set_estimate(self.ticket(attempt.step), self.estimate(attempt.step, &outside.durations));
         }
+        if let Some(rival) = rival.filter(|_| !attempt.is_superseded) {
+            self.settle_race(&mut attempt, ending.state(), rival, outside);
+        }
+        self.look_for_stragglers_soon(attempt.step, now, outside);
+        self.conclude(attempt, ending, now, outside);
+    }
 
-        let retry_at = self.retry_time(&attempt, &ending, now);
+    /// For an attempt that holds no room any more.
+    pub fn conclude(&mut self, mut attempt: Attempt, mut ending: Ending, now: Time, outside: &mut Outside) {
+        let position = attempt.step;
+        self.hold_locks(position, -1, outside);
+        self.last_end = self.last_end.max(Some(ending.at));
+        let retry_at =
+            self.judge_check(&attempt, &mut ending, now).or_else(|| self.retry_time(&attempt, &ending, now));
+        self.last_work = self.last_work.max(Some(ending.at).filter(|_| ending.cause != Some(Cause::NotYet)));
+        let is_retried =
+            retry_at.is_some() && ending.state() == State::Failed && ending.cause != Some(Cause::Preempted);
         attempt.phase = Phase::Ended { ending, retry_at };
-        self.account_for(&attempt, outside);
-        match self.steps[attempt.step].gang {
+        if is_retried {
+            self.tell_of_retry(&attempt, now, outside);
+        }
+        if !attempt.is_superseded {
+            self.account_for(&attempt, outside);
+        }
+        outside.effects.changes.attempts.insert(attempt.id, attempt);
+        match self.steps[position].gang {
             Some(gang) => self.gangs[gang]
                 .steps
                 .clone()
                 .into_iter()
                 .for_each(|step| self.close_if_done(step, now, outside)),
-            None => self.close_if_done(attempt.step, now, outside),
+            None => self.close_if_done(position, now, outside),
         }
-        outside.effects.changes.attempts.insert(attempt.id, attempt);
+    }
+
+    /// What an attempt that ran out of memory is followed with, if that is more.
+    fn more_memory(&self, attempt: &Attempt, ending: &Ending) -> Option<Memory> {
+        self.task(attempt.step).more_memory(attempt.memory).filter(|_| ending.cause == Some(Cause::Oom))
     }
 
     fn retry_time(&self, attempt: &Attempt, ending: &Ending, now: Time) -> Option<Time> {
-        if ending.state() == State::Succeeded
-            || self.steps[attempt.step].is_abandoned
-            || self.plan.guest.is_some()
-        {
+        let is_over =
+            self.steps[attempt.step].is_abandoned || attempt.is_superseded || self.plan.guest.is_some();
+        if ending.state() == State::Succeeded || is_over {
             return None;
         }
         // What the first member to fail is given holds for the whole gang.
         if let Some(failure) = self.gang_of(attempt).and_then(|gang| self.gangs[gang].failure) {
             return failure.retry_at;
         }
+        let task = self.task(attempt.step);
         match ending.cause {
             Some(Cause::Cancelled) => None,
             Some(Cause::Gang) => Some(now),
@@ -306,29 +353,63 @@ impl LiveRun {
             // At once the first time; a fault that repeats is given time to be mended.
             Some(cause) if cause.is_platform_fault() => (attempt.faults < PLATFORM_FAULTS)
                 .then(|| now + Period::seconds(4u64.pow(attempt.faults) - 1)),
-            _ => self
-                .task(attempt.step)
-                .retry_delay(attempt.number - attempt.faults - attempt.evictions)
-                .map(|delay| now + delay),
+            _ if self.more_memory(attempt, ending).is_some() => Some(now),
+            _ if !task.may_retry(ending.exit_code, ending.cause) => None,
+            _ => {
+                task.retry_delay(attempt.number - attempt.faults - attempt.evictions).map(|delay| now + delay)
+            }
+        }
+    }
+
+    /// After an attempt that has ended.
+    pub fn try_after(&self, attempt: &Attempt) -> Try {
+        let Attempt { index, number, faults, evictions, .. } = *attempt;
+        let cause = attempt.ending().and_then(|ending| ending.cause);
+        if cause == Some(Cause::NotYet) {
+            return Try { index, number, faults, evictions, replaces: Some(attempt.id.serial) };
+        }
+        let has_grown = attempt.ending().is_some_and(|ending| self.more_memory(attempt, ending).is_some());
+        Try {
+            index,
+            number: number + 1,
+            faults: faults + u32::from(cause.is_some_and(Cause::is_platform_fault)),
+            evictions: evictions
+                + u32::from(has_grown || matches!(cause, Some(Cause::Preempted | Cause::Gang))),
+            replaces: None,
         }
     }
 
     /// Takes in the latest attempt at a task, which has ended.
     pub fn account_for(&mut self, attempt: &Attempt, outside: &mut Outside) {
-        let Phase::Ended { ending, retry_at } = &attempt.phase else { return };
-        self.steps[attempt.step].was_evicted |= ending.cause == Some(Cause::Preempted);
+        let (Phase::Ended { ending, retry_at }, position) = (&attempt.phase, attempt.step) else { return };
+        self.steps[position].was_evicted |= ending.cause == Some(Cause::Preempted);
+        self.keep_values(attempt, ending);
+        if ending.state() == State::Failed
+            && retry_at.is_none()
+            && self.plan.workflow.routine.tells_of(Occasion::Failure)
+        {
+            self.steps[position].failure.get_or_insert_with(|| attempt.clone().into());
+        }
+        // The step's other tasks are likely to need as much.
+        if let more @ Some(_) =
+            self.more_memory(attempt, ending).filter(|more| Some(*more) > self.steps[position].memory)
+        {
+            self.steps[position].memory = more;
+            self.resize(position);
+            self.ask_afresh(position, outside);
+        }
         if let Some(gang) = self.gang_of(attempt) {
             return self.member_ended(gang, attempt, *retry_at, outside);
         }
-        let step = &mut self.steps[attempt.step];
+        let (next, step) = (self.try_after(attempt), &mut self.steps[position]);
         match (ending.state(), retry_at) {
-            (State::Succeeded, _) => self.settle_as_done(attempt.step, attempt.index, attempt.id),
+            (State::Succeeded, _) => self.settle_as_done(position, attempt.index, attempt.id),
             (State::Failed, None) => (step.unsettled, step.has_failure) = (step.unsettled - 1, true),
             (_, Some(at)) if !step.is_abandoned => {
-                step.backing_off.insert(attempt.index, (*at, Try::after(attempt)));
+                step.backing_off.insert(attempt.index, (*at, next));
                 outside.timers.insert((
                     *at,
-                    Timer::Retry { run: self.record.id, step: attempt.step, index: attempt.index },
+                    Timer::Retry { run: self.record.id, step: position, index: attempt.index },
                 ));
             }
             _ => {}
@@ -341,8 +422,14 @@ impl LiveRun {
         self.steps[position].results.extend(has_outputs.then_some((index, attempt)));
     }
 
-    fn attempt_deadline(&self, attempt: &Attempt) -> Option<(Time, Timer)> {
-        let timeout = self.task(attempt.step).timeout.filter(|_| attempt.executor.is_none())?;
-        Some((attempt.start()?.at + timeout, Timer::AttemptTimeout(attempt.id)))
+    pub fn attempt_deadline(&self, attempt: &Attempt) -> Option<(Time, Timer)> {
+        let (task, start) =
+            (self.task(attempt.step), attempt.start().filter(|_| attempt.executor.is_none())?.at);
+        let deadline = match &task.wait {
+            Some(wait) if wait.workflow.is_none() => start + checks::longest_check(wait),
+            Some(_) => self.wait_deadline(attempt.step)?,
+            None => start + task.timeout?,
+        };
+        Some((deadline, Timer::AttemptTimeout(attempt.id)))
     }
 }

@@ -4,7 +4,7 @@
 //! ids, so that after a crash every task that may have started can be asked for by name.
 
 use neap_model::{Attempt, AttemptId, Booking, Changes, Order};
-use neap_spec::{Period, Time};
+use neap_spec::{Period, Task, Time};
 
 use crate::attempt::Try;
 use crate::run::LiveRun;
@@ -56,6 +56,9 @@ impl LiveRun {
         }
         // A task's devices are chosen only with its grant, and a pod is a named resource too.
         let is_plain = step.gang.is_none() && step.companions.is_none() && step.resources.named.is_empty();
+        let Task { wait, speculate, retry_memory, locks, .. } = self.task(position);
+        let is_plain =
+            is_plain && wait.is_none() && speculate.is_none() && retry_memory.is_none() && locks.is_empty();
         let booking = (step.is_quick && is_plain && step.untried.len() > 1).then(|| Booking {
             first: AttemptId { run: self.record.id, serial: self.last_serial + 1 },
             step: position,
@@ -83,7 +86,7 @@ impl LiveRun {
     /// Takes in a stored booking. Gives its attempts that have no record, which only the runner knows about.
     pub fn restore_booking(&mut self, booking: Booking, is_recorded: impl Fn(u32) -> bool) -> Vec<Attempt> {
         let (position, step) = (booking.step, &mut self.steps[booking.step]);
-        step.untried.start = step.untried.start.max(booking.indexes.end);
+        booking.indexes.clone().for_each(|index| step.take_index(index));
         self.last_serial = self.last_serial.max(booking.last_serial());
         let attempt = |(index, serial)| {
             self.attempt(

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use neap_model::Definition;
 use neap_spec::{
-    Expiry, FullPath, Invalid, Manifest, Name, Pool, Problem, Queue, QueuePath, Time, Uploads, limits,
-    suggest,
+    Expiry, FullPath, Invalid, Manifest, Name, Pool, Problem, Queue, QueuePath, RelativePath, Time, Uploads,
+    limits, suggest,
 };
 
 use crate::{Core, Platform, Refusal, admission};
@@ -24,7 +24,26 @@ pub struct Catalog {
 pub struct Applied {
     pub before: Option<Manifest>,
     pub after: Manifest,
-    pub files_differ: bool,
+    /// The uploads that are new, changed or gone.
+    pub files: Vec<RelativePath>,
+}
+
+pub(crate) fn changed_files(before: &Uploads, after: &Uploads) -> Vec<RelativePath> {
+    let [old, new] = [before, after]
+        .map(|uploads| uploads.values().flatten().map(|file| (&file.path, file)).collect::<BTreeMap<_, _>>());
+    let paths = old.keys().chain(new.keys().filter(|path| !old.contains_key(*path)));
+    paths.filter(|path| old.get(*path) != new.get(*path)).map(|path| (*path).clone()).collect()
+}
+
+impl Applied {
+    pub fn of(before: Option<&Definition>, after: Manifest, uploads: &Uploads) -> Self {
+        let files = before.map(|before| changed_files(&before.uploads, uploads)).unwrap_or_default();
+        Self { before: before.map(|before| before.manifest.clone()), after, files }
+    }
+
+    pub fn is_change(&self) -> bool {
+        self.before.as_ref() != Some(&self.after) || !self.files.is_empty()
+    }
 }
 
 /// The queues as they would be with some more applied.
@@ -141,28 +160,9 @@ impl Core {
                 if !dry_run && before.as_ref() != Some(&manifest) {
                     self.store_pool(pool.clone());
                 }
-                applied.push(Applied { before, after: manifest.clone(), files_differ: false });
+                applied.push(Applied { before, after: manifest.clone(), files: Vec::new() });
             }
-            let Some(path) = manifest.path() else { continue };
-            let stored = self.catalog.definitions.get(&path);
-            let change = Applied {
-                before: stored.map(|stored| stored.manifest.clone()),
-                after: manifest.clone(),
-                files_differ: stored.is_some_and(|stored| stored.uploads != uploads),
-            };
-            if !dry_run && (change.files_differ || change.before.as_ref() != Some(&manifest)) {
-                let version = stored.map_or(1, |stored| stored.version + 1);
-                let definition = Arc::new(Definition {
-                    manifest,
-                    uploads,
-                    version,
-                    applied_at: now,
-                    applied_by: user.clone(),
-                });
-                self.outside.effects.changes.definitions.insert(path.clone(), Some(definition.clone()));
-                self.catalog.definitions.insert(path, definition);
-            }
-            applied.push(change);
+            applied.extend(self.define((manifest, uploads), user, dry_run, now));
         }
         if !dry_run {
             self.store_queues(queues);
@@ -226,7 +226,7 @@ impl Core {
 
     pub fn queue_change(&self, queue: &Queue) -> Applied {
         let before = self.catalog.queues.get(&queue.name).cloned().map(Manifest::Queue);
-        Applied { before, after: Manifest::Queue(queue.clone()), files_differ: false }
+        Applied { before, after: Manifest::Queue(queue.clone()), files: Vec::new() }
     }
 
     pub(crate) fn store_queues(&mut self, queues: BTreeMap<QueuePath, Queue>) {
@@ -238,12 +238,6 @@ impl Core {
                 self.review_catalog_soon();
             }
         }
-    }
-
-    /// Its runs go on, with the plans that they have.
-    pub fn delete_definition(&mut self, path: &FullPath) {
-        self.catalog.definitions.remove(path);
-        self.outside.effects.changes.definitions.insert(path.clone(), None);
     }
 
     pub fn delete_queue(&mut self, path: &QueuePath) -> Result<(), Refusal> {

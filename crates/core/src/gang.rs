@@ -86,8 +86,8 @@ impl LiveRun {
         let is_ready = self.gangs[gang]
             .steps
             .iter()
-            .all(|step| self.steps[*step].unmet == 0 && !self.steps[*step].is_abandoned);
-        if self.gangs[gang].round == Round::NotAsked && is_ready && self.held_at.is_none() {
+            .all(|step| self.steps[*step].is_ready && !self.steps[*step].is_abandoned);
+        if self.gangs[gang].round == Round::NotAsked && is_ready {
             self.gangs[gang].round = Round::Asked;
             outside.scheduler.ask(self.gang_request(gang, &outside.durations));
         }
@@ -130,14 +130,14 @@ impl LiveRun {
         retry_at: Option<Time>,
         outside: &mut Outside,
     ) {
-        let gang = &mut self.gangs[number];
+        let (next, gang) = (self.try_after(attempt), &mut self.gangs[number]);
         gang.live -= 1;
         match attempt.state() {
             State::Succeeded => gang.succeeded.push((attempt.step, attempt.index, attempt.id)),
             state => {
                 self.steps[attempt.step].has_failure |= state == State::Failed && retry_at.is_none();
                 if gang.failure.is_none() {
-                    gang.failure = Some(Failure { retry_at, next: Try::after(attempt) });
+                    gang.failure = Some(Failure { retry_at, next });
                     self.break_up(number, attempt, retry_at.is_none(), outside);
                 }
             }

@@ -7,7 +7,7 @@ use neap_spec::{Name, Order, Queue, QueuePath, Resources, RunId, State, Time};
 use rustc_hash::FxHashMap;
 
 use crate::run::LiveRun;
-use crate::{Core, Holder, Refusal};
+use crate::{Core, Errand, Holder, Refusal};
 
 const NAMED_HOLDERS: usize = 3;
 
@@ -46,9 +46,9 @@ impl Counts {
         let ready = run.steps.iter().filter(|step| step.unmet == 0);
         let is_live = !run.record.state.has_ended();
         Self {
-            active: u32::from(is_live && run.held_at.is_none()),
+            active: u32::from(is_live && !run.is_held() && run.record.parent().is_none()),
             waiting: u32::from(run.record.state == State::Waiting),
-            held_tasks: if is_live && run.held_at.is_some() {
+            held_tasks: if is_live && run.is_held() {
                 ready.map(|step| u64::from(step.unsettled)).sum()
             } else {
                 0
@@ -76,11 +76,14 @@ impl Gate {
         }
     }
 
-    /// Whether a queue, which comes first in `lineage`, takes another run.
-    pub fn check_entry(&self, lineage: &[&Queue], now: Time) -> Result<(), Refusal> {
+    /// Whether a queue, which comes first in `lineage`, takes this many more runs.
+    pub fn check_entry(&self, lineage: &[&Queue], runs: u32, now: Time) -> Result<(), Refusal> {
         let objection = |queue: &Queue| match queue.max_waiting_runs {
             _ if queue.expires.is_some_and(|expiry| expiry.time(now) <= now) => Some("has expired".into()),
             _ if queue.draining => Some("is draining, and takes no new runs".into()),
+            Some(most) if runs > 1 && self.counts(&queue.name).waiting + runs > most => {
+                Some(format!("may have {most} runs waiting, and has no room for {runs} more"))
+            }
             Some(most) if self.counts(&queue.name).waiting >= most => {
                 Some(format!("has its most of {most} runs waiting; try again later"))
             }
@@ -131,27 +134,48 @@ impl Core {
         lines.values().map(ahead).sum()
     }
 
+    pub(crate) fn check_entry(&self, queue: &QueuePath, runs: u32, now: Time) -> Result<(), Refusal> {
+        self.catalog.queue(queue)?;
+        let lineage: Vec<_> = queue.lineage().filter_map(|path| self.catalog.queues.get(&path)).collect();
+        self.gate.check_entry(&lineage, runs, now)
+    }
+
     /// A new or restored run asks for room at once, unless it has to wait its turn.
     pub(crate) fn take_in(&mut self, mut run: LiveRun) {
-        let (id, queue) = (run.record.id, run.record.queue.clone());
+        let id = run.record.id;
         self.describe_clusters(&run.plan);
         self.guests.extend(run.plan.guest.as_ref().map(|pod| (pod.uid.clone(), id)));
-        let must_wait = self.gate.held.contains_key(&queue) || self.full_gate(&queue).is_some();
-        run.held_at = (run.record.state == State::Waiting && must_wait).then(|| self.place_of(&run));
-        if let Some((user, entry)) = run.held_at.clone() {
+        self.lines.join(&mut run);
+        run.begin(&mut self.outside);
+        // Until it has passed the gate, it must not count against it.
+        let waits_for_others = std::mem::replace(&mut run.is_in_line, true);
+        self.gate.recount(&run.record.queue, Counts::default(), Counts::of(&run));
+        self.runs.insert(id, run);
+        if !waits_for_others {
+            self.pass_gate(id);
+        }
+    }
+
+    /// A step's run has its parent's place, or the two could wait for each other.
+    pub(crate) fn pass_gate(&mut self, id: RunId) {
+        let (run, queue) = (&self.runs[&id], &self.runs[&id].record.queue);
+        let must_wait = self.gate.held.contains_key(queue) || self.full_gate(queue).is_some();
+        let place = (must_wait && run.record.state == State::Waiting && run.record.parent().is_none())
+            .then(|| self.place_of(run));
+        if let Some((user, entry)) = place.clone() {
             self.gate.turns += 1;
             let new = Line { turn: self.gate.turns, runs: BTreeSet::new() };
             self.gate.held.entry(queue.clone()).or_default().entry(user).or_insert(new).runs.insert(entry);
         }
-        run.begin(&mut self.outside);
-        self.gate.recount(&queue, Counts::default(), Counts::of(&run));
-        self.runs.insert(id, run);
+        self.change(id, |run, _| (run.is_in_line, run.held_at) = (false, place));
+        self.outside.errands.push_back(Errand::Advance(id));
     }
 
     /// For a run that has ended.
     pub(crate) fn let_out(&mut self, id: RunId) {
         let Some(run) = self.runs.remove(&id) else { return };
         self.outside.scheduler.close(id);
+        self.lines.leave(&run);
         if let Some(pod) = run.plan.guest.as_deref() {
             self.guests.remove(&pod.uid);
             let refusal = || neap_model::Order::Refuse(pod.clone(), format!("its run, {id}, was cancelled"));
@@ -162,8 +186,7 @@ impl Core {
 
     /// The oldest of the runs that have been let through, at or beneath a queue.
     pub(crate) fn slot_holders(&self, queue: &QueuePath) -> Vec<Holder> {
-        let runs =
-            self.runs.values().filter(|run| run.held_at.is_none() && run.record.queue.is_within(queue));
+        let runs = self.runs.values().filter(|run| !run.is_held() && run.record.queue.is_within(queue));
         let holder = |run: &LiveRun| {
             let mut resources = Resources::default();
             run.attempts.values().for_each(|attempt| resources += &attempt.record.resources);
@@ -190,10 +213,8 @@ impl Core {
                     line.turn = self.gate.turns;
                 }
                 self.gate.unhold(&queue, &user, entry);
-                self.change(entry.1, |run, outside| {
-                    run.held_at = None;
-                    run.ask_for_ready_steps(outside);
-                });
+                self.change(entry.1, |run, _| run.held_at = None);
+                self.outside.errands.push_back(Errand::Advance(entry.1));
             }
         }
     }

@@ -40,6 +40,7 @@ impl Core {
                 }
                 (&**manifest, &rights.user.name)
             }
+            Target::Called(..) => return Ok(()),
             Target::Applied(name) => {
                 let definition = definition.insert(self.catalog.find_for(rights, name)?);
                 *name = definition.manifest.full_name();
@@ -85,7 +86,7 @@ impl Core {
             submission.caller = Caller::default();
         }
         submission.identity = Identity { tenant, account, is_owners: has_servers_rights };
-        Ok(())
+        self.authorize_links(rights, submission)
     }
 
     /// Refuses documents that the user may not apply, and settles the queues of those that name none.

@@ -3,89 +3,27 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use neap_model::{Attempt, Input, Launch, Plan, Program, Run, Session, SparkLaunch};
-use neap_spec::template::{self, param_variable};
-use neap_spec::{Command, EnvValue, FullPath, Invalid, Name, RelativePath, limits};
+use neap_model::{Attempt, Input, Launch, Plan, Program, Run, RunHistory, Session, SparkLaunch};
+use neap_spec::{Command, FullPath, Name, RelativePath, Task};
 
 use crate::attempt::Try;
 use crate::run::LiveRun;
 use crate::sizes::Sizing;
+use crate::values::Values;
 
 /// Each member gets the list, so its cost grows with the square of this.
 const LISTED_PEERS: usize = 256;
 
 type Pair = (String, String);
 
-/// The values that templates and `NEAP_` variables carry.
-struct Values<'a> {
-    plan: &'a Plan,
-    built_in: [(&'static str, String); 5],
-}
-
-impl<'a> Values<'a> {
-    fn new(run: &Run, plan: &'a Plan, index: u32, number: u32) -> Self {
-        let built_in = [
-            ("date", run.created_at.date()),
-            ("due_time", format!("{:.0}", run.created_at.timestamp())),
-            ("run_id", run.id.to_string()),
-            ("index", index.to_string()),
-            ("attempt", number.to_string()),
-        ];
-        Self { plan, built_in }
-    }
-
-    fn pieces<'t>(&'t self, text: &'t str) -> impl Iterator<Item = &'t str> {
-        template::fill(text, |name| {
-            let built_in = || self.built_in.iter().find(|(known, _)| *known == name).map(|(_, value)| value);
-            self.plan.params.get(name).or_else(built_in).map(String::as_str)
-        })
-    }
-
-    fn fill(&self, text: &str) -> String {
-        self.pieces(text).collect()
-    }
-
-    fn variables(&self) -> impl Iterator<Item = (String, String)> {
-        let built_in = self
-            .built_in
-            .iter()
-            .map(|(name, value)| (format!("NEAP_{}", name.to_uppercase()), value.clone()));
-        built_in.chain(self.plan.params.iter().map(|(name, value)| (param_variable(name), value.clone())))
-    }
-}
-
-/// The first step whose command the system would refuse. It is measured unfilled, since it may be huge.
-pub(crate) fn oversized_step<'a>(run: &Run, plan: &'a Plan) -> Option<(&'a Name, Invalid)> {
-    let values = Values::new(run, plan, u32::MAX, u32::MAX);
-    let length = |text: &str| values.pieces(text).map(str::len).sum::<usize>();
-    let measure = |(longest, total): (usize, usize), length: usize| (longest.max(length), total + length + 1);
-    let shared = plan
-        .workflow
-        .env
-        .values()
-        .filter_map(EnvValue::text)
-        .map(|text| length(text))
-        .chain(plan.params.values().map(String::len));
-    let shared = shared.fold((0, 0), measure);
-    plan.workflow.steps.iter().find_map(|(name, step)| {
-        let (longest, total) = step.task.templates().map(|(.., text)| length(text)).fold(shared, measure);
-        (longest > limits::ARGUMENT_BYTES || total > limits::COMMAND_BYTES).then(|| {
-            let (one, all) = (limits::ARGUMENT_BYTES >> 10, limits::COMMAND_BYTES >> 10);
-            let message =
-                format!("arguments and variables may be {one} KiB each and {all} KiB together, once filled");
-            (name, Invalid::new(message).hint("pass large values in files"))
-        })
-    })
-}
-
 /// What some of a run's attempts were given, but for the outputs of earlier steps.
-pub fn launches_of(run: Run, plan: Arc<Plan>, attempts: &[Attempt]) -> Vec<Launch> {
-    let mut run = LiveRun::new(run, plan, &Default::default());
-    attempts.iter().map(|attempt| run.launch(attempt)).collect()
+pub fn launches_of(history: RunHistory, attempts: &[Attempt]) -> Vec<Option<Launch>> {
+    let (mut run, _) = LiveRun::restore(history, Vec::new(), &mut Default::default());
+    attempts.iter().map(|attempt| run.launch_if_any(attempt)).collect()
 }
 
 /// What the first task of each of the first `most` steps would be given.
-pub fn first_launches(run: Run, plan: Arc<Plan>, most: usize) -> Vec<Launch> {
+pub fn first_launches(run: Run, plan: Arc<Plan>, most: usize) -> Vec<Option<Launch>> {
     let most = most.min(plan.workflow.steps.len());
     let mut run = LiveRun::new(run, plan, &Default::default());
     let first = |position: usize| {
@@ -96,19 +34,28 @@ pub fn first_launches(run: Run, plan: Arc<Plan>, most: usize) -> Vec<Launch> {
             (Name::like("any"), Session(0)),
             run.record.created_at,
         );
-        run.launch(&attempt)
+        run.launch_if_any(&attempt)
     };
     (0..most).map(first).collect()
 }
 
 impl LiveRun {
+    fn launch_if_any(&mut self, attempt: &Attempt) -> Option<Launch> {
+        (!self.task(attempt.step).is_passive()).then(|| self.launch(attempt))
+    }
+
     pub fn launch(&mut self, attempt: &Attempt) -> Launch {
         let inputs = self.steps[attempt.step].inputs.take().unwrap_or_else(|| self.inputs(attempt.step));
         self.steps[attempt.step].inputs = Some(inputs.clone());
 
-        let (name, step) = self.plan.workflow.step(attempt.step);
-        let task = &step.task;
-        let values = Values::new(&self.record, &self.plan, attempt.index, attempt.number);
+        let (name, step) = (self.plan.workflow.step(attempt.step).0, &self.steps[attempt.step]);
+        let task = self.task_with(attempt.step, attempt.memory);
+        let resources = if attempt.memory == step.memory {
+            step.resources.clone()
+        } else {
+            self.size_with(attempt.step, attempt.memory)
+        };
+        let values = self.values(attempt.step, attempt.index, attempt.number);
         let shared = self.plan.workflow.env.iter().filter(|(name, _)| !task.env.contains_key(*name));
         let env = shared.chain(&task.env);
         let users = env.clone().filter_map(|(name, value)| Some((name.clone(), values.fill(value.text()?))));
@@ -116,12 +63,12 @@ impl LiveRun {
         // Only the owner may hold more memory than is charged.
         let is_held =
             self.plan.identity.account.is_some() || self.plan.runs_in_pods && !self.plan.identity.is_owners;
-        let charged = is_held.then_some(self.steps[attempt.step].resources.memory);
+        let charged = is_held.then_some(resources.memory);
         let ours = [
             ("NEAP_STEP", name.to_string()),
-            ("NEAP_COUNT", task.count().to_string()),
+            ("NEAP_COUNT", step.count.to_string()),
             ("NEAP_QUEUE", self.record.queue.to_string()),
-            ("NEAP_CPU", self.steps[attempt.step].resources.cpu.to_string()),
+            ("NEAP_CPU", resources.cpu.to_string()),
         ];
         let devices = attempt.devices.iter().flat_map(|(resource, ids)| {
             let ours = format!(
@@ -142,7 +89,7 @@ impl LiveRun {
             host: host.flatten(),
             session: attempt.session,
             plan: self.plan.clone(),
-            program: self.program(attempt, &values),
+            program: self.program(attempt, &task, &values),
             env: users
                 .chain(values.variables())
                 .chain(devices)
@@ -150,7 +97,7 @@ impl LiveRun {
                 .chain(ours.map(|(name, value)| (name.into(), value)))
                 .collect(),
             secrets: env.filter_map(|(name, value)| Some((name.clone(), secret(value.secret()?)))).collect(),
-            resources: self.steps[attempt.step].resources.clone(),
+            resources,
             memory_limit: task.memory.or(charged),
             grace: task.grace(),
             files: uploads.flatten().cloned().collect(),
@@ -180,20 +127,23 @@ impl LiveRun {
         Some((host(attempt.step, attempt.index), leader.into_iter().chain(all).collect()))
     }
 
-    fn program(&self, attempt: &Attempt, values: &Values) -> Program {
+    fn program(&self, attempt: &Attempt, task: &Task, values: &Values) -> Program {
         match () {
             _ if attempt.executor.is_some() => return Program::Executor,
             _ if self.plan.guest.is_some() => return Program::Guest,
             _ => {}
         }
-        let (name, step) = self.plan.workflow.step(attempt.step);
-        if let Some(spark) = &step.task.spark {
+        if let Some((kind, place)) = task.wait.as_ref().and_then(|wait| wait.sought()) {
+            return Program::Own(vec![crate::LOOK.into(), kind.into(), "--".into(), values.fill(place)]);
+        }
+        let name = &attempt.step_name;
+        if let Some(spark) = &task.spark {
             let (mut spark, sizing, Run { id, created_at, .. }) =
                 ((**spark).clone(), Sizing::of(&self.plan), &self.record);
             spark.args.iter_mut().chain(spark.conf.values_mut()).for_each(|text| *text = values.fill(text));
-            if let Ok(mut application) = sizing.application(&step.task, &spark) {
+            if let Ok(mut application) = sizing.application(task, &spark) {
                 application.conf.set_default("spark.app.name", format!("{id} {name}"));
-                let own_try = attempt.number - attempt.faults;
+                let own_try = format!("{}-{}", self.record.retried, attempt.number - attempt.faults);
                 return Program::Spark(Box::new(SparkLaunch {
                     application,
                     runtime: sizing.runtime(&spark).cloned(),
@@ -204,7 +154,7 @@ impl LiveRun {
                 }));
             }
         }
-        Program::Command(match &step.task.run {
+        Program::Command(match task.command() {
             Some(Command::Script(script)) => vec!["/bin/sh".into(), "-c".into(), script.clone()],
             Some(Command::Arguments(arguments)) => {
                 let script = Command::script_position(arguments);
@@ -220,7 +170,7 @@ impl LiveRun {
     /// The outputs of every step before this one. Of two at one path, the later step's replaces the earlier's.
     fn inputs(&self, step: usize) -> Arc<[Input]> {
         let mut makers: BTreeMap<&RelativePath, Vec<usize>> = BTreeMap::new();
-        if self.has_outputs {
+        if self.has_outputs && self.task(step).wait.as_ref().is_none_or(|wait| wait.run.is_some()) {
             for earlier in self.graph.ancestors(&[step]) {
                 self.task(earlier)
                     .outputs

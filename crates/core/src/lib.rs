@@ -6,43 +6,60 @@
 
 mod admission;
 mod attempt;
+mod backfill;
 mod booking;
 mod catalog;
+mod checks;
 mod cluster;
 mod containers;
 mod crew;
+mod definitions;
 mod durations;
+mod flow;
 mod gang;
 mod gate;
 mod guard;
 mod identity;
 mod launch;
 mod lifecycle;
+mod lines;
+mod links;
+mod locks;
+mod notices;
 mod pods;
 mod policy;
+mod recovery;
 mod restore;
 mod rights;
 mod run;
+mod schedules;
 mod sizes;
 mod spark;
+mod twins;
+mod values;
+mod vigils;
 mod why;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use neap_model::{AttemptId, Changes, Order};
 use neap_sched::Scheduler;
-use neap_spec::{Problem, QueuePath, RunId, Time};
+use neap_spec::{Cause, FullPath, Problem, QueuePath, RunId, State, Time};
 
 pub use admission::{Submission, Target};
+pub use backfill::{Backfill, Filling};
 pub use catalog::{Applied, Catalog};
+pub use checks::LOOK;
 pub use identity::Accounts;
 pub use launch::{first_launches, launches_of};
 pub use neap_sched::{Blocked, Explanation, Holder, NodeStatus, QueueStatus};
 pub use policy::{Credential, Policy};
+pub use recovery::Histories;
 pub use rights::Rights;
 pub use sizes::{Room, size_problems, task_size};
 pub use spark::{Platform, replay};
+pub use vigils::Question;
 pub use why::{StepWait, Waiting};
 
 use crate::run::LiveRun;
@@ -66,6 +83,8 @@ pub enum Refusal {
 pub struct Effects {
     pub changes: Changes,
     pub orders: Vec<Order>,
+    /// To be answered once the changes are stored.
+    pub questions: Vec<Question>,
 }
 
 pub struct Core {
@@ -77,6 +96,10 @@ pub struct Core {
     /// The runs that stand for pods, by UID.
     guests: BTreeMap<String, RunId>,
     wishes: pods::Wishes,
+    lines: lines::Lines,
+    timetable: schedules::Timetable,
+    /// Whether the server has a way to.
+    pub can_mail: bool,
     last_run: u64,
     outside: Outside,
 }
@@ -90,11 +113,35 @@ struct Outside {
     timers: BTreeSet<(Time, Timer)>,
     effects: Effects,
     booked_starts: Vec<Order>,
+    locks: locks::Locks,
+    awaited: vigils::Awaited,
+    errands: VecDeque<Errand>,
+}
+
+/// What a run needs done that takes the time or other runs. `settle` does all of them, so none is left at a commit.
+enum Errand {
+    Advance(RunId),
+    AdmitVigils {
+        run: RunId,
+        step: usize,
+        tasks: u32,
+    },
+    BeginVigil(AttemptId),
+    Stop(RunId, Cause),
+    ChildEnded(AttemptId, State),
+    /// A run has, for this due time.
+    Succeeded(FullPath, Time),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Timer {
     RunTimeout(RunId),
+    Late(RunId),
+    LongWait(RunId),
+    Stragglers {
+        run: RunId,
+        step: usize,
+    },
     AttemptTimeout(AttemptId),
     Retry {
         run: RunId,
@@ -131,10 +178,16 @@ impl Core {
     /// When `settle` must next be called, if nothing else happens first.
     pub fn next_timer(&self) -> Option<Time> {
         let own = self.outside.timers.first().map(|(at, _)| *at);
-        [own, self.cluster.review_at, self.wishes.due, self.outside.scheduler.next_timer()]
-            .into_iter()
-            .flatten()
-            .min()
+        [
+            own,
+            self.timetable.coming.first().map(|(at, _)| *at),
+            self.cluster.review_at,
+            self.wishes.due,
+            self.outside.scheduler.next_timer(),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
     /// What has changed since the effects were last taken.

@@ -1,12 +1,12 @@
 //! What moves runs on: reports from runners, cancellation, timers and grants.
 
-use neap_model::{Order, Report};
+use neap_model::{Cleared, Order, Report, Run};
 use neap_sched::{Decision, Eviction};
-use neap_spec::{Cause, RunId, Time};
+use neap_spec::{Cause, RunId, State, Time};
 
 use crate::gate::Counts;
 use crate::run::LiveRun;
-use crate::{Core, Outside, Refusal, Timer};
+use crate::{Core, Errand, Outside, Refusal, Timer};
 
 /// Keeps one commit small however much room has opened. The next pass follows at once.
 const GRANTS_IN_A_PASS: usize = 1024;
@@ -55,6 +55,17 @@ impl Core {
         Ok(())
     }
 
+    /// Whether a run, or the one that it is a step of, has not ended.
+    pub fn is_using(&self, run: &Run) -> bool {
+        self.runs.contains_key(&run.id)
+            || run.parent().is_some_and(|parent| self.runs.contains_key(&parent.run))
+    }
+
+    /// Notes that some of an ended run's files are about to go.
+    pub fn clear_run(&mut self, run: Run, cleared: Cleared) {
+        self.outside.effects.changes.runs.insert(run.id, Run { cleared, ..run });
+    }
+
     /// Acts on the timers that are due, and starts what fits. Returns whether there may be more to start.
     pub fn settle(&mut self, now: Time) -> bool {
         while let Some(&(at, timer)) = self.outside.timers.first()
@@ -67,11 +78,20 @@ impl Core {
                 }
                 Timer::AttemptTimeout(id) => {
                     self.change(id.run, |run, outside| {
-                        run.stop_attempt(id.serial, Cause::Timeout, None, None, outside)
+                        run.stop_attempt(id.serial, Cause::Timeout, None, None, outside);
+                        run.stop_vigil(id.serial, Cause::Timeout, None, now, outside);
                     });
                 }
                 Timer::GangRetry { run, gang } => {
                     self.change(run, |run, outside| run.retry_gang(gang, outside))
+                }
+                Timer::Late(run) => self.be_late(run, now),
+                Timer::LongWait(run) => self.look_at_wait(run, now),
+                Timer::Stragglers { run, step } => {
+                    let has_other_nodes = self.runs_in_pods() || self.cluster.nodes.len() > 1;
+                    self.change(run, |run, outside| {
+                        run.look_for_stragglers(step, has_other_nodes, now, outside)
+                    })
                 }
                 Timer::Crew(driver) => self.tend_crew(driver, now),
                 Timer::Retry { run, step, index } => {
@@ -82,14 +102,38 @@ impl Core {
         if self.cluster.review_at.is_some_and(|at| at <= now) {
             self.review_catalog(now);
         }
-        self.open_gates();
+        self.run_errands(now);
         let decisions = self.outside.scheduler.schedule(now, GRANTS_IN_A_PASS);
         // A gang that has started asks for its elastic part, which takes another pass.
         let has_gang = decisions.iter().any(|decision| matches!(decision, Decision::Start { ticket, .. } if ticket.role == neap_sched::Role::Gang));
         let has_more = has_gang || decisions.len() >= GRANTS_IN_A_PASS;
         decisions.into_iter().for_each(|decision| self.carry_out(decision, now));
         self.wish(now);
-        has_more
+        self.run_errands(now) || has_more
+    }
+
+    /// Returns whether there were any.
+    fn run_errands(&mut self, now: Time) -> bool {
+        let mut had_any = false;
+        loop {
+            self.open_lines();
+            self.open_gates();
+            self.grant_locks();
+            let Some(errand) = self.outside.errands.pop_front() else { return had_any };
+            had_any = true;
+            match errand {
+                Errand::Advance(run) => self.change(run, |run, outside| run.advance(now, outside)),
+                Errand::AdmitVigils { run, step, tasks } => {
+                    self.change(run, |run, outside| run.admit_vigils(step, tasks, now, outside))
+                }
+                Errand::BeginVigil(id) => self.begin_vigil(id, now),
+                Errand::Stop(run, why) => self.change(run, |run, outside| run.stop(why, now, outside)),
+                Errand::ChildEnded(id, state) => {
+                    self.change(id.run, |run, outside| run.child_ended(id.serial, state, now, outside))
+                }
+                Errand::Succeeded(path, time) => self.succeeded(&path, &[time], now),
+            }
+        }
     }
 
     fn carry_out(&mut self, decision: Decision, now: Time) {
@@ -97,6 +141,11 @@ impl Core {
             Decision::Start { ticket, step, node, hold } => {
                 let run =
                     self.runs.get_mut(&ticket.run).expect("a run withdraws its requests before it ends");
+                if let Some(straggler) = run.straggler_of(ticket) {
+                    let (place, node) =
+                        ((node.clone(), self.cluster.session(&node)), self.cluster.nodes.get(&node));
+                    return run.admit_twin(straggler, place, hold, node, now, &mut self.outside);
+                }
                 if let Some(driver) = run.driver_of(ticket) {
                     run.executor_granted(
                         driver,
@@ -135,6 +184,8 @@ impl Core {
         change(run, &mut self.outside);
         self.gate.recount(&run.record.queue, before, Counts::of(run));
         if run.record.state.has_ended() {
+            let due = run.record.own_due_time().filter(|_| run.record.state == State::Succeeded);
+            self.outside.errands.extend(due.map(|time| Errand::Succeeded(run.record.path(), time)));
             if self.cluster.expired.iter().any(|queue| run.record.queue.is_within(queue)) {
                 self.review_catalog_soon();
             }

@@ -172,7 +172,7 @@ impl Core {
             placement: (placement != Placement::default()).then(|| placement.into()),
             ..Task::default()
         };
-        let job = Job { name: Name::like(&pod.name), queue, priority: 0, params: Default::default(), task };
+        let job = Job::new(Name::like(&pod.name), queue, task);
         let submission = Submission {
             identity: Identity { tenant, ..Identity::default() },
             guest: Some(pod),
@@ -264,8 +264,7 @@ impl LiveRun {
             let mut enlarged = self.steps[position].charge().clone();
             enlarged.widen(size);
             self.steps[position].enlarged = Some(enlarged.into());
-            outside.scheduler.withdraw(self.ticket(position));
-            self.ask(position, self.steps[position].wanting(), outside);
+            self.ask_afresh(position, outside);
         }
     }
 }

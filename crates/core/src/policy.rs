@@ -41,9 +41,7 @@ impl Policy {
 
     pub fn rights(self: &Arc<Self>, credential: &Credential, now: Time) -> Result<Rights, Refusal> {
         let (user, expires_at) = match credential {
-            Credential::Owner => {
-                (Arc::new(User { name: Name::owner(), groups: Default::default(), is_admin: true }), None)
-            }
+            Credential::Owner => return self.rights_of(&Name::owner()),
             Credential::Token(hash) => {
                 let known =
                     self.tokens.get(hash).and_then(|token| Some((token, self.users.get(&token.user)?)));
@@ -58,6 +56,19 @@ impl Policy {
             }
         };
         Ok(Rights { user, expires_at, policy: self.clone() })
+    }
+
+    /// For what is done in a user's name, with no token.
+    pub(crate) fn rights_of(self: &Arc<Self>, name: &Name) -> Result<Rights, Refusal> {
+        let owner = (*name == Name::owner())
+            .then(|| Arc::new(User { name: Name::owner(), groups: Default::default(), is_admin: true }));
+        let gone =
+            || Refusal::NotFound(format!("`{name}`, who applied it, is no longer a user; apply it again"));
+        Ok(Rights {
+            user: owner.or_else(|| self.users.get(name).cloned()).ok_or_else(gone)?,
+            expires_at: None,
+            policy: self.clone(),
+        })
     }
 
     pub fn user(&self, name: &Name) -> Result<&Arc<User>, Refusal> {

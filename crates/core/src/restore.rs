@@ -9,6 +9,7 @@ use neap_spec::{Cause, Name, Queue, State};
 
 use crate::gang::Round;
 use crate::run::LiveRun;
+use crate::schedules::Timetable;
 use crate::{Catalog, Core, Outside, Policy};
 
 impl Core {
@@ -32,7 +33,12 @@ impl Core {
         for definition in snapshot.definitions {
             catalog.definitions.extend(definition.manifest.path().map(|path| (path, Arc::new(definition))));
         }
-        let (cluster, gate, runs, guests, wishes) = Default::default();
+        let (cluster, gate, runs, guests, wishes, lines) = Default::default();
+        let mut timetable = Timetable::default();
+        for cursor in snapshot.cursors {
+            let schedule = catalog.definitions.get(&cursor.path).and_then(|one| one.manifest.schedule());
+            timetable.set(cursor, schedule);
+        }
         let policy = Policy::restore(snapshot.tenancy, &catalog);
         let mut core = Self {
             catalog,
@@ -42,6 +48,9 @@ impl Core {
             runs,
             guests,
             wishes,
+            lines,
+            timetable,
+            can_mail: false,
             last_run: snapshot.last_run,
             outside,
         };
@@ -70,8 +79,8 @@ impl Core {
 }
 
 impl LiveRun {
-    /// Also gives the attempts that have not ended, each with whether it was only booked.
-    fn restore(
+    /// Also gives the attempts with processes that have not ended, each with whether it was only booked.
+    pub fn restore(
         history: RunHistory,
         bookings: Vec<Booking>,
         outside: &mut Outside,
@@ -79,46 +88,80 @@ impl LiveRun {
         let mut run = Self::new(history.run, history.plan, &outside.durations);
         run.last_serial = history.attempts.last().map_or(0, |attempt| attempt.id.serial);
         run.last_end = history.attempts.iter().filter_map(|attempt| Some(attempt.ending()?.at)).max();
-        for (position, state) in history.steps.into_iter().enumerate() {
-            run.steps[position].state = state;
-            run.open_steps -= usize::from(state.has_ended());
-            if state == State::Succeeded {
-                run.graph.after(position).iter().for_each(|next| run.steps[*next].unmet -= 1);
-            }
+        for (step, record) in run.steps.iter_mut().zip(history.steps) {
+            record.items.iter().for_each(|items| step.set_items(items.clone()));
+            step.is_abandoned |= record.mark.is_some() || record.state.has_ended();
+            step.record = record;
         }
+        let live = run.replay(history.attempts, bookings, outside);
+        (0..run.steps.len())
+            .filter(|position| run.steps[*position].record.state.has_ended())
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|position| run.wind_up(position));
+        run.recount();
+        (run, live)
+    }
 
-        let mut latest = BTreeMap::new();
-        let (executors, tries): (Vec<_>, Vec<_>) =
-            history.attempts.into_iter().partition(|attempt| attempt.executor.is_some());
-        tries.into_iter().for_each(|attempt| _ = latest.insert((attempt.step, attempt.index), attempt));
-        for attempt in latest.values() {
-            match run.gang_of(attempt) {
-                Some(gang) => {
-                    (run.gangs[gang].round, run.gangs[gang].live) = (Round::Running, run.gangs[gang].live + 1)
-                }
-                // Indexes are first tried in order, so all below this one have been.
-                None => run.steps[attempt.step].untried.start = attempt.index + 1,
+    pub fn recount(&mut self) {
+        let is_open = |position: &usize| !self.steps[*position].record.state.has_ended();
+        let unmet: Vec<_> = (0..self.steps.len())
+            .map(|position| self.graph.before(position).iter().copied().filter(is_open).count())
+            .collect();
+        self.open_steps = (0..self.steps.len()).filter(is_open).count();
+        self.steps.iter_mut().zip(unmet).for_each(|(step, unmet)| step.unmet = unmet);
+    }
+
+    /// Takes in the attempts of steps that know of none yet. They are in the order of their serials.
+    pub fn replay(
+        &mut self,
+        attempts: Vec<Attempt>,
+        bookings: Vec<Booking>,
+        outside: &mut Outside,
+    ) -> Vec<(Attempt, bool)> {
+        let (mut latest, mut live) = (BTreeMap::new(), Vec::new());
+        for attempt in attempts {
+            self.steps[attempt.step].memory =
+                self.steps[attempt.step].memory.max(attempt.memory.filter(|_| !attempt.is_superseded));
+            live.extend(attempt.ending().is_none().then(|| (attempt.clone(), false)));
+            if attempt.executor.is_none() && !attempt.is_superseded {
+                latest.insert((attempt.step, attempt.index), attempt);
             }
         }
-        let mut in_doubt = Vec::new();
+        for attempt in latest.values() {
+            match self.gang_of(attempt) {
+                Some(gang) => {
+                    (self.gangs[gang].round, self.gangs[gang].live) =
+                        (Round::Running, self.gangs[gang].live + 1)
+                }
+                None => self.steps[attempt.step].take_index(attempt.index),
+            }
+        }
         for booking in bookings {
             let step = booking.step;
-            in_doubt.extend(run.restore_booking(booking, |index| latest.contains_key(&(step, index))));
+            let in_doubt = self.restore_booking(booking, |index| latest.contains_key(&(step, index)));
+            live.extend(in_doubt.into_iter().map(|attempt| (attempt, true)));
         }
-        let (mut ended, live): (Vec<_>, Vec<_>) =
-            latest.into_values().partition(|attempt| attempt.ending().is_some());
+        (0..self.steps.len()).for_each(|position| self.resize(position));
+        let mut ended: Vec<_> = latest.into_values().filter(|attempt| attempt.ending().is_some()).collect();
         // A gang's round goes by the member that failed, not by those that were stopped for it.
         ended.sort_by_key(|attempt| {
             let was_stopped_for_another = attempt.stop.as_ref().is_some_and(|stop| stop.cause == Cause::Gang);
             (was_stopped_for_another, attempt.ending().map(|ending| ending.at))
         });
-        ended.iter().for_each(|attempt| run.account_for(attempt, outside));
-        let executors = executors.into_iter().filter(|executor| executor.ending().is_none());
-        let recorded = live.into_iter().chain(executors).map(|attempt| (attempt, false));
-        let live: Vec<_> = recorded.chain(in_doubt.into_iter().map(|attempt| (attempt, true))).collect();
-        live.iter().for_each(|(attempt, _)| run.steps[attempt.step].live += 1);
-        outside.timers.extend(run.run_deadline());
-        (run, live)
+        ended.iter().for_each(|attempt| self.account_for(attempt, outside));
+
+        for (attempt, _) in live.iter().filter(|(attempt, _)| attempt.executor.is_none()) {
+            self.hold_locks(attempt.step, 1, outside);
+        }
+        for (vigil, _) in
+            live.extract_if(.., |(attempt, _)| self.task(attempt.step).is_passive()).collect::<Vec<_>>()
+        {
+            self.keep_vigil(vigil, outside);
+        }
+        live.iter()
+            .for_each(|(attempt, _)| self.steps[attempt.step].live += u32::from(!attempt.is_superseded));
+        live
     }
 
     fn adopt(&mut self, attempt: Attempt, is_in_doubt: bool, outside: &mut Outside) -> Wanted {
@@ -159,7 +202,14 @@ impl LiveRun {
             stop: attempt.stop.as_ref().map(|stop| stop.grace),
             is_in_doubt,
         };
+        let (serial, twin) = (attempt.id.serial, attempt.is_twin.then_some((attempt.step, attempt.index)));
+        let is_straggler = |other: &&Attempt| Some((other.step, other.index)) == twin && !other.is_superseded;
+        let straggler =
+            twin.and_then(|_| self.attempts.values().map(|other| &other.record).find(is_straggler));
+        let straggler = straggler.map(|other| other.id.serial).filter(|_| !attempt.is_superseded);
+        self.look_for_stragglers_soon(attempt.step, attempt.admitted_at, outside);
         self.track_with(attempt, here, companions, outside);
+        straggler.inspect(|straggler| self.pair(*straggler, serial));
         wanted
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use neap_model::{Definition, Run, Token, User};
+use neap_model::{Definition, Origin, Run, Token, User};
 use neap_spec::{FullPath, Name, Principal, Queue, QueuePath, QueueRule, Role, RunId, Time};
 
 use crate::{Catalog, Core, Policy, Refusal};
@@ -20,7 +20,7 @@ impl Rights {
         self.user.name == Name::owner()
     }
 
-    fn is(&self, principal: &Principal) -> bool {
+    pub(crate) fn is(&self, principal: &Principal) -> bool {
         match principal {
             Principal::User(name) => *name == self.user.name,
             Principal::Group(name) => self.user.groups.contains(name),
@@ -89,9 +89,16 @@ impl Rights {
         self.policy.tokens.values().filter(|token| self.user.is_admin || token.user == self.user.name)
     }
 
-    /// To cancel or delete it.
+    /// To cancel, retry or delete it. What a schedule started is any submitter's, as the schedule is.
     pub fn require_control(&self, run: &Run) -> Result<(), Refusal> {
-        self.require(if run.user == self.user.name { Role::Submitter } else { Role::Admin }, &run.queue)
+        self.require(
+            if run.user == self.user.name || run.origin == Origin::Schedule {
+                Role::Submitter
+            } else {
+                Role::Admin
+            },
+            &run.queue,
+        )
     }
 
     /// A queue's share is its parent's to give, so its own admins may change only who has access.

@@ -2,20 +2,21 @@
 //!
 //! The stored records are the truth; everything else here can be rebuilt from them (see `restore`).
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
-use neap_model::{AttemptId, Booking, Input, KUBE_SCHEDULER, Plan, Run};
+use neap_model::{Attempt, AttemptId, Booking, Input, KUBE_SCHEDULER, Plan, Run, StepRecord};
 use neap_sched::{HoldId, Job, Part, Request, Role, Ticket};
-use neap_spec::{Cause, Graph, Name, NodeRules, Period, Placement, Resources, State, Task, Time};
+use neap_spec::{Graph, Memory, Name, NodeRules, Period, Placement, Resources, State, Step, Task, Time};
 
 use crate::attempt::{LiveAttempt, Try};
 use crate::durations::{self, Durations};
 use crate::gang::LiveGang;
 use crate::sizes::{Size, Sizing};
 use crate::spark::outside_node;
-use crate::{Outside, Timer, sizes};
+use crate::{Errand, Outside, Timer, sizes};
 
 /// What a step of unknown length counts as, in finding the longest path.
 const USUAL_STEP: Period = Period::seconds(60);
@@ -28,6 +29,8 @@ pub(crate) struct LiveRun {
     pub gangs: Vec<LiveGang>,
     /// By serial.
     pub attempts: BTreeMap<u32, LiveAttempt>,
+    /// Those that have no process.
+    pub vigils: BTreeMap<u32, Attempt>,
     pub serials: BTreeMap<HoldId, u32>,
     pub last_serial: u32,
     pub open_steps: usize,
@@ -36,11 +39,26 @@ pub(crate) struct LiveRun {
     pub held_at: Option<crate::gate::Place>,
     /// When the latest of its attempts ended, which may be long before the server heard of it.
     pub last_end: Option<Time>,
+    /// The same, leaving out the checks of a `wait`.
+    pub last_work: Option<Time>,
+    /// When it was last seen not to be waiting.
+    pub busy_at: Time,
+    /// Earlier runs of its schedule keep it back.
+    pub is_in_line: bool,
+    pub value_bytes: usize,
+    /// How many runs have come of its steps, and of theirs.
+    pub called_runs: u32,
 }
 
 #[derive(Default)]
 pub(crate) struct LiveStep {
-    pub state: State,
+    pub record: StepRecord,
+    /// Of its tasks.
+    pub count: u32,
+    /// It has been decided that it runs.
+    pub is_ready: bool,
+    /// What its tasks get in place of `memory`, since one ran out of that.
+    pub memory: Option<Memory>,
     pub resources: Resources,
     /// What its pods came to, if admission made them larger.
     pub enlarged: Option<Box<Resources>>,
@@ -49,7 +67,7 @@ pub(crate) struct LiveStep {
     /// The longest path from its start to the run's end.
     pub remaining: Period,
     pub gang: Option<usize>,
-    /// Steps before it that have not succeeded yet.
+    /// Steps before it that have not ended yet.
     pub unmet: usize,
     /// Indexes that were never tried, a gang's members aside.
     pub untried: Range<u32>,
@@ -61,13 +79,27 @@ pub(crate) struct LiveStep {
     /// Tasks that have neither succeeded nor failed for good.
     pub unsettled: u32,
     pub has_failure: bool,
+    /// The first attempt that failed for good, if somebody is to be told.
+    pub failure: Option<Box<Attempt>>,
+    /// The highest number of an attempt whose retry was told of.
+    pub told_retries: u32,
     /// Nothing more of it will start: the run is stopping, or its gang has failed.
     pub is_abandoned: bool,
     /// Its past durations are no longer trusted, so that it does not fill reserved room again and again.
     pub was_evicted: bool,
     /// The attempts that succeeded, by index, if the step has outputs.
     pub results: BTreeMap<u32, AttemptId>,
+    /// Those of its tasks that have succeeded, by index, until it ends.
+    pub own_values: BTreeMap<u32, BTreeMap<Name, String>>,
+    /// As later steps get them.
+    pub values: BTreeMap<Name, String>,
     pub inputs: Option<Arc<[Input]>>,
+    /// Its place in the lines of its locks.
+    pub lock_turn: Option<u64>,
+    /// Tasks that hold its locks, and wait for room.
+    pub permitted: u32,
+    /// When to look for stragglers.
+    pub look_at: Option<Time>,
     /// The latest of its tasks to end was over at once.
     pub is_quick: bool,
     pub booking: Option<Booking>,
@@ -104,6 +136,25 @@ impl LiveStep {
     pub fn wanting(&self) -> u32 {
         (self.untried.len() + self.due.len()) as u32
     }
+
+    /// Items that it has already stand, along with what has come of them.
+    pub fn set_items(&mut self, items: Arc<[String]>) {
+        if self.record.items.is_none() {
+            self.count = items.len() as u32;
+            (self.untried, self.unsettled, self.record.items) = (0..self.count, self.count, Some(items));
+        }
+    }
+
+    /// Notes that a task has had an attempt. Those that it passes over are ones that were started again by hand.
+    pub fn take_index(&mut self, index: u32) {
+        self.due.extend((self.untried.start..index).map(Try::first));
+        if index < self.untried.start
+            && let Some(at) = self.due.iter().rposition(|next| next.index == index)
+        {
+            self.due.remove(at);
+        }
+        self.untried.start = self.untried.start.max(index + 1);
+    }
 }
 
 impl LiveRun {
@@ -112,62 +163,96 @@ impl LiveRun {
         let keys: Vec<_> =
             (0..workflow.steps.len()).map(|position| durations::key(workflow, position)).collect();
         let paths = graph.longest_paths(|position| durations.estimate(keys[position]).unwrap_or(USUAL_STEP));
-        let sizing = Sizing::of(&plan);
-        let step = |(position, step): (usize, &neap_spec::Step)| {
-            let Size { here, outside, crew } = sizes::size(&step.task, sizing).unwrap_or_default();
-            let placement = match plan.runs_in_pods && step.task.has_claims() {
-                true => only_at(Name::like(KUBE_SCHEDULER)),
-                false => step.task.placement.clone(),
-            };
-            let part = |count, resources, placement| Part {
-                step: workflow.steps.len() + position,
-                count,
-                resources,
-                placement,
-            };
-            let cluster = step.task.spark.as_ref().and_then(|spark| sizing.cluster(spark));
-            let far = outside
-                .map(|share| Companions::new(part(1, share, only_at(outside_node(cluster).name)), false));
-            let seats =
-                crew.map(|crew| Companions::new(part(crew.least, crew.each, placement.clone()), true));
-            LiveStep {
-                resources: here,
-                companions: far.or(seats),
-                placement,
-                duration_key: keys[position],
-                remaining: paths[position],
-                unmet: graph.before(position).len(),
-                untried: step.task.gang_members()..step.task.count(),
-                unsettled: step.task.count(),
-                is_abandoned: record.stop.is_some(),
-                ..LiveStep::default()
-            }
-        };
-        let mut steps: Vec<_> = workflow.steps.values().enumerate().map(step).collect();
-        let gangs: Vec<_> = workflow.gangs().into_iter().map(LiveGang::new).collect();
-        for (number, gang) in gangs.iter().enumerate() {
-            gang.steps.iter().for_each(|position| steps[*position].gang = Some(number));
-        }
-        let has_outputs = workflow.steps.values().any(|step| !step.task.outputs.is_empty());
-        let (attempts, serials, open_steps) = (BTreeMap::new(), BTreeMap::new(), steps.len());
-        Self {
+        let (steps, attempts, vigils, serials, last_serial, held_at) = Default::default();
+        let (last_end, last_work, is_in_line, value_bytes, called_runs) = Default::default();
+        let mut run = Self {
+            gangs: workflow.gangs().into_iter().map(LiveGang::new).collect(),
+            open_steps: keys.len(),
+            has_outputs: workflow.steps.values().any(|step| !step.task.outputs.is_empty()),
+            busy_at: record.created_at,
             record,
             plan,
             graph,
             steps,
-            gangs,
             attempts,
+            vigils,
             serials,
-            last_serial: 0,
-            open_steps,
-            has_outputs,
-            held_at: None,
-            last_end: None,
+            last_serial,
+            held_at,
+            last_end,
+            last_work,
+            is_in_line,
+            value_bytes,
+            called_runs,
+        };
+        run.steps = (0..keys.len())
+            .map(|position| run.fresh_step(position, keys[position], paths[position]))
+            .collect();
+        for (number, gang) in run.gangs.iter().enumerate() {
+            gang.steps.iter().for_each(|position| run.steps[*position].gang = Some(number));
+        }
+        run
+    }
+
+    pub fn fresh_step(&self, position: usize, duration_key: u64, remaining: Period) -> LiveStep {
+        let (task, sizing) = (self.task(position), Sizing::of(&self.plan));
+        let Size { here, outside, crew } = sizes::size(task, sizing).unwrap_or_default();
+        let placement =
+            if self.plan.runs_in_pods && task.has_claims() { only_at(Name::like(KUBE_SCHEDULER)) } else { task.placement.clone() };
+        let part = |count, resources, placement| Part {
+            step: self.plan.workflow.steps.len() + position,
+            count,
+            resources,
+            placement,
+        };
+        let cluster = task.spark.as_ref().and_then(|spark| sizing.cluster(spark));
+        let far =
+            outside.map(|share| Companions::new(part(1, share, only_at(outside_node(cluster).name)), false));
+        let seats = crew.map(|crew| Companions::new(part(crew.least, crew.each, placement.clone()), true));
+        LiveStep {
+            count: task.count(),
+            resources: here,
+            companions: far.or(seats),
+            placement,
+            duration_key,
+            remaining,
+            unmet: self.graph.before(position).len(),
+            untried: task.gang_members()..task.count(),
+            unsettled: task.count(),
+            is_abandoned: self.is_stopped(position),
+            ..LiveStep::default()
         }
     }
 
-    pub fn task(&self, step: usize) -> &Task {
-        &self.plan.workflow.step(step).1.task
+    pub fn step(&self, position: usize) -> &Step {
+        self.plan.workflow.step(position).1
+    }
+
+    pub fn task(&self, position: usize) -> &Task {
+        &self.step(position).task
+    }
+
+    /// With `memory` in place of its own, if that is given.
+    pub fn task_with(&self, position: usize, memory: Option<Memory>) -> Cow<'_, Task> {
+        let task = self.task(position);
+        memory.map_or(Cow::Borrowed(task), |_| Cow::Owned(Task { memory, ..task.clone() }))
+    }
+
+    pub fn size_with(&self, position: usize, memory: Option<Memory>) -> Resources {
+        sizes::size(&self.task_with(position, memory), Sizing::of(&self.plan)).unwrap_or_default().here
+    }
+
+    /// Must follow each change to a step's `memory`.
+    pub fn resize(&mut self, position: usize) {
+        if let memory @ Some(_) = self.steps[position].memory {
+            (self.steps[position].resources, self.steps[position].enlarged) =
+                (self.size_with(position, memory), None);
+        }
+    }
+
+    /// By its queue's limit on runs, or by its own schedule's.
+    pub fn is_held(&self) -> bool {
+        self.held_at.is_some() || self.is_in_line
     }
 
     pub fn job(&self) -> Job {
@@ -184,13 +269,7 @@ impl LiveRun {
         if self.record.state == State::Running {
             outside.scheduler.mark_started(self.record.id);
         }
-        self.ask_for_ready_steps(outside);
-    }
-
-    pub fn ask_for_ready_steps(&mut self, outside: &mut Outside) {
-        (0..self.steps.len())
-            .for_each(|position| self.ask(position, self.steps[position].wanting(), outside));
-        (0..self.gangs.len()).for_each(|gang| self.ask_for_gang(gang, outside));
+        outside.timers.extend(self.run_timers());
     }
 
     /// Of the step's tasks that start one by one.
@@ -237,16 +316,36 @@ impl LiveRun {
         }
     }
 
-    /// Asks for room for some more of a step's tasks, if it is time for them.
-    pub fn ask(&self, position: usize, tasks: u32, outside: &mut Outside) {
+    /// Has some more of a step's tasks start as soon as they can, if it is time for them.
+    pub fn ask(&mut self, position: usize, tasks: u32, outside: &mut Outside) {
         let step = &self.steps[position];
         let follows_gang = step.gang.is_none_or(|gang| self.gangs[gang].allows_elastic());
-        if tasks > 0 && step.unmet == 0 && follows_gang && !step.is_abandoned && self.held_at.is_none() {
-            // A request for a gang is for one grant.
-            for _ in 0..if step.companions.is_some() { tasks } else { 1 } {
-                outside.scheduler.ask(self.request(position, tasks, &outside.durations));
-            }
+        match self.task(position).locks.is_empty() {
+            _ if tasks == 0 || !step.is_ready || !follows_gang || step.is_abandoned => {}
+            true => self.ask_for_room(position, tasks, outside),
+            false => self.wait_for_locks(position, outside),
         }
+    }
+
+    pub fn ask_for_room(&self, position: usize, tasks: u32, outside: &mut Outside) {
+        if self.task(position).is_passive() {
+            return outside.errands.push_back(Errand::AdmitVigils {
+                run: self.record.id,
+                step: position,
+                tasks,
+            });
+        }
+        // A request for a gang is for one grant.
+        for _ in 0..if self.steps[position].companions.is_some() { tasks } else { 1 } {
+            outside.scheduler.ask(self.request(position, tasks, &outside.durations));
+        }
+    }
+
+    /// For a step whose tasks have become larger.
+    pub fn ask_afresh(&mut self, position: usize, outside: &mut Outside) {
+        outside.scheduler.withdraw(self.ticket(position));
+        self.give_up_locks(position, outside);
+        self.ask(position, self.steps[position].wanting(), outside);
     }
 
     pub fn retry(&mut self, position: usize, index: u32, outside: &mut Outside) {
@@ -256,24 +355,11 @@ impl LiveRun {
         }
     }
 
-    /// Stops the whole run. It ends when its last process has.
-    pub fn stop(&mut self, why: Cause, now: Time, outside: &mut Outside) {
-        if self.record.stop.is_some() {
-            return;
-        }
-        (self.record.stop, self.last_end) = (Some(why), Some(now));
-        self.save(outside);
-        for serial in self.attempts.keys().copied().collect::<Vec<_>>() {
-            self.stop_attempt(serial, why, None, None, outside);
-        }
-        (0..self.gangs.len()).for_each(|gang| self.withdraw_gang(gang, outside));
-        (0..self.steps.len()).for_each(|position| self.abandon(position, outside));
-        (0..self.steps.len()).for_each(|position| self.close_if_done(position, now, outside));
-    }
-
     pub fn abandon(&mut self, position: usize, outside: &mut Outside) {
         outside.scheduler.withdraw(self.ticket(position));
         self.set_booking(position, None, outside);
+        self.give_up_locks(position, outside);
+        self.look_at(position, None, outside);
         let step = &mut self.steps[position];
         step.is_abandoned = true;
         for (index, (at, _)) in std::mem::take(&mut step.backing_off) {
@@ -281,59 +367,29 @@ impl LiveRun {
         }
     }
 
-    pub fn close_if_done(&mut self, position: usize, now: Time, outside: &mut Outside) {
-        let step = &self.steps[position];
-        let awaits_gang = step.gang.is_some_and(|gang| self.gangs[gang].live > 0);
-        let verdict = match () {
-            _ if step.state.has_ended() || step.live > 0 || awaits_gang => return,
-            _ if step.unsettled > 0 && !step.is_abandoned => return,
-            _ if step.has_failure => State::Failed,
-            _ if step.unsettled > 0 => State::Cancelled,
-            _ => State::Succeeded,
-        };
-        let mut closing = vec![(position, verdict)];
-        while let Some((position, verdict)) = closing.pop() {
-            if self.steps[position].state.has_ended() {
-                continue;
-            }
-            self.set_step_state(position, verdict, outside);
-            self.set_booking(position, None, outside);
-            self.steps[position].inputs = None;
-            self.open_steps -= 1;
-            for next in self.graph.after(position).to_vec() {
-                if verdict == State::Succeeded {
-                    self.steps[next].unmet -= 1;
-                    self.ask(next, self.steps[next].wanting(), outside);
-                    self.steps[next].gang.inspect(|gang| self.ask_for_gang(*gang, outside));
-                } else if self.record.stop.is_none() {
-                    closing.push((next, State::Skipped));
-                }
-            }
+    pub fn run_timers(&self) -> impl Iterator<Item = (Time, Timer)> + use<> {
+        let deadline =
+            self.record.started_at.zip(self.plan.workflow.timeout).map(|(start, timeout)| start + timeout);
+        deadline.map(|at| (at, Timer::RunTimeout(self.record.id))).into_iter().chain(self.reminders())
+    }
+
+    /// Comes with each new attempt.
+    pub fn mark_started(&mut self, position: usize, now: Time, outside: &mut Outside) {
+        if self.steps[position].record.state == State::Waiting {
+            self.steps[position].record.state = State::Running;
+            self.save_step(position, outside);
         }
-        if self.open_steps == 0 {
-            self.finish(now, outside);
+        if self.record.state == State::Waiting {
+            (self.record.state, self.record.started_at) = (State::Running, Some(now));
+            outside.timers.extend(self.run_timers());
+            self.save(outside);
         }
     }
 
-    fn finish(&mut self, now: Time, outside: &mut Outside) {
-        self.record.state = match self.record.stop {
-            _ if self.steps.iter().all(|step| step.state == State::Succeeded) => State::Succeeded,
-            Some(Cause::Cancelled) => State::Cancelled,
-            _ => State::Failed,
-        };
-        self.record.ended_at = self.last_end.or(Some(now));
-        self.run_deadline().inspect(|deadline| _ = outside.timers.remove(deadline));
-        self.save(outside);
-    }
-
-    pub fn run_deadline(&self) -> Option<(Time, Timer)> {
-        Some((self.record.started_at? + self.plan.workflow.timeout?, Timer::RunTimeout(self.record.id)))
-    }
-
-    pub fn set_step_state(&mut self, position: usize, state: State, outside: &mut Outside) {
-        self.steps[position].state = state;
-        let name = self.plan.workflow.step(position).0.clone();
-        outside.effects.changes.steps.insert((self.record.id, position), (name, state));
+    pub fn save_step(&self, position: usize, outside: &mut Outside) {
+        let (name, record) =
+            (self.plan.workflow.step(position).0.clone(), self.steps[position].record.clone());
+        outside.effects.changes.steps.insert((self.record.id, position), (name, record));
     }
 
     pub fn save(&self, outside: &mut Outside) {

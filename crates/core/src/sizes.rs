@@ -98,6 +98,7 @@ impl<'a> Sizing<'a> {
 
 pub(crate) fn size(task: &Task, sizing: Sizing) -> Result<Size, Problem> {
     let mut size = match &task.spark {
+        _ if task.is_passive() => return Ok(Size::default()),
         Some(spark) => sizing
             .application(task, spark)
             .map(|Application { here, outside, crew, .. }| Size { here, outside, crew })?,
@@ -256,9 +257,13 @@ pub fn size_problems(
             .or(beyond_all)
             .or_else(|| beyond_a_queue(&size.least(), "", bounds.iter()))
     };
+    let at_its_largest = |task: &Task| {
+        let problem = of_task(&Task { memory: Some(task.retry_memory?), ..task.clone() })?;
+        Some(Invalid::new(problem.message).hint("lower `retry_memory`").at(["retry_memory"]))
+    };
     let mut problems: Vec<_> = tasks
         .iter()
-        .filter_map(|(field, task)| Some(of_task(task)?.under(field)))
+        .filter_map(|(field, task)| Some(of_task(task).or_else(|| at_its_largest(task))?.under(field)))
         .take(limits::PROBLEMS)
         .collect();
 

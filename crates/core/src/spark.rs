@@ -15,6 +15,7 @@ use neap_spec::{
 };
 use rustc_hash::FxBuildHasher;
 
+use crate::catalog::changed_files;
 use crate::{Applied, Core, Refusal, Submission, Target};
 
 /// More than any cluster has.
@@ -55,19 +56,21 @@ impl Platform {
 
     /// Takes in a runtime or a cluster, and says what that changes.
     pub(crate) fn put(&mut self, manifest: &Manifest, uploads: &Uploads) -> Option<Applied> {
-        let (before, files_differ) = match manifest {
+        let (before, files) = match manifest {
             Manifest::Runtime(runtime) => {
                 let stored = StoredRuntime { spec: runtime.clone(), uploads: uploads.clone() };
                 let before = self.runtimes.insert(runtime.name.clone(), stored.into());
-                let files_differ = before.as_ref().is_some_and(|before| before.uploads != *uploads);
-                (before.map(|before| Manifest::Runtime(before.spec.clone())), files_differ)
+                let files =
+                    before.as_ref().map(|before| changed_files(&before.uploads, uploads)).unwrap_or_default();
+                (before.map(|before| Manifest::Runtime(before.spec.clone())), files)
             }
-            Manifest::Cluster(cluster) => {
-                (self.clusters.insert(cluster.name.clone(), cluster.clone()).map(Manifest::Cluster), false)
-            }
+            Manifest::Cluster(cluster) => (
+                self.clusters.insert(cluster.name.clone(), cluster.clone()).map(Manifest::Cluster),
+                Vec::new(),
+            ),
             _ => return None,
         };
-        Some(Applied { before, after: manifest.clone(), files_differ })
+        Some(Applied { before, after: manifest.clone(), files })
     }
 
     pub(crate) fn cluster_problem(&self, cluster: &Cluster) -> Option<Problem> {
@@ -279,6 +282,7 @@ pub fn replay(
             .chain(task.env.clone()),
     );
     let job = Job {
+        routine: Default::default(),
         name: Name::like(&format!("history of {attempt}")),
         queue: plan.workflow.queue.clone(),
         priority: 0,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use neap_model::{Attempt, Plan, Run};
 use neap_sched::{Blocked, Explanation, Holder, Job, Rejection, Ticket};
-use neap_spec::{Name, Period, QueuePath, Resources, RunId, Time};
+use neap_spec::{FullPath, Name, Period, QueuePath, Resources, RunId, Time};
 
 use crate::Core;
 use crate::attempt::LiveAttempt;
@@ -14,7 +14,7 @@ use crate::run::LiveRun;
 
 /// A full explanation takes a pass over the backlog, so only a run's first steps get one.
 const EXPLAINED: usize = 20;
-const NAMED: usize = 5;
+pub(crate) const NAMED: usize = 5;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Waiting {
@@ -44,6 +44,33 @@ pub enum Waiting {
     },
     /// A driver's executors above its least.
     Executors(Blocked),
+    /// Earlier runs of its schedule, or of its backfill.
+    Line {
+        most: u32,
+        is_backfill: bool,
+        runs: Vec<RunId>,
+    },
+    Lock {
+        name: Name,
+        holders: Vec<RunId>,
+    },
+    /// Between the checks of a `wait`.
+    Check {
+        sought: String,
+        until: Time,
+    },
+    Approval {
+        run: RunId,
+        step: Name,
+        message: String,
+    },
+    /// Another workflow's runs, for these due times and `more`.
+    Runs {
+        path: FullPath,
+        times: Vec<Time>,
+        more: usize,
+    },
+    Child(RunId),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -110,6 +137,11 @@ impl Core {
     pub fn why_idle(&self, id: RunId, now: Time) -> Option<Waiting> {
         let run = self.runs.get(&id)?;
         if !run.attempts.is_empty() {
+            let is_check = |one: &LiveAttempt| run.task(one.record.step).wait.is_some();
+            if let Some(check) = run.attempts.values().next().filter(|_| run.attempts.values().all(is_check))
+            {
+                return run.check(check.record.step, check.record.index);
+            }
             return run
                 .attempts
                 .values()
@@ -161,7 +193,7 @@ impl Core {
             ))
         };
         (0..run.steps.len())
-            .filter(|position| run.steps[*position].unmet == 0)
+            .filter(|position| run.steps[*position].unmet == 0 && !run.task(*position).is_passive())
             .take(EXPLAINED)
             .filter_map(explain)
             .collect()
@@ -181,6 +213,22 @@ impl Core {
         StepWait { step, tasks, waiting, explanation, holders }
     }
 
+    fn wait_of_vigil(&self, run: &LiveRun, vigil: &Attempt) -> Option<Waiting> {
+        if let Some(approval) = &run.task(vigil.step).approve {
+            let message = run.values(vigil.step, vigil.index, 1).fill(&approval.message);
+            return Some(Waiting::Approval { run: vigil.id.run, step: vigil.step_name.clone(), message });
+        }
+        vigil.child.map(Waiting::Child).or_else(|| {
+            let path = run.linked(vigil.step)?;
+            let lacking = self.outside.awaited.get(&path)?.get(&vigil.id)?;
+            Some(Waiting::Runs {
+                path,
+                times: lacking.iter().take(2).copied().collect(),
+                more: lacking.len().saturating_sub(2),
+            })
+        })
+    }
+
     fn run_limit(&self, queue: &QueuePath, run: &LiveRun) -> Option<Waiting> {
         self.full_gate(queue).map(|(full, most)| Waiting::RunLimit {
             queue: full.clone(),
@@ -191,7 +239,8 @@ impl Core {
 
     /// With how many of the step's tasks wait.
     fn wait_of(&self, run: &LiveRun, position: usize, now: Time) -> Option<(u32, Wait)> {
-        let step = Some(&run.steps[position]).filter(|step| !step.state.has_ended() && !step.is_abandoned)?;
+        let step =
+            Some(&run.steps[position]).filter(|step| !step.record.state.has_ended() && !step.is_abandoned)?;
         let gang = step.gang.map(|gang| (gang, run.gangs[gang].round));
         let members = if matches!(gang, Some((_, Round::Running | Round::Succeeded))) {
             0
@@ -205,16 +254,33 @@ impl Core {
                     .graph
                     .before(position)
                     .iter()
-                    .filter(|earlier| !run.steps[**earlier].state.has_ended());
+                    .filter(|earlier| !run.steps[**earlier].record.state.has_ended());
                 Wait::Known(Waiting::Upstream {
                     steps: open.map(|earlier| run.plan.workflow.step(*earlier).0.clone()).collect(),
                 })
             }
+            _ if run.is_in_line => Wait::Known(self.wait_in_line(run)?),
             _ if run.held_at.is_some() => Wait::Known(self.run_limit(&run.record.queue, run)?),
             Some((gang, Round::Asked)) => Wait::Room(run.gang_ticket(gang)),
             Some((_, Round::BackingOff(at))) => backoff(at),
             Some((gang, _)) if !run.gangs[gang].allows_elastic() => Wait::Known(Waiting::Gang),
+            _ if let Some(vigil) = run.vigils.values().find(|vigil| vigil.step == position) => {
+                return Some((step.unsettled, Wait::Known(self.wait_of_vigil(run, vigil)?)));
+            }
+            _ if let Some((name, holders)) =
+                run.awaited_lock(position, &self.outside.locks).filter(|_| step.permitted == 0) =>
+            {
+                Wait::Known(Waiting::Lock { name: name.clone(), holders })
+            }
             _ if step.wanting() > 0 => Wait::Room(run.ticket(position)),
+            _ if run.task(position).wait.is_some() => {
+                let checking =
+                    run.attempts.values().find(|one| one.record.step == position).map(|one| one.record.index);
+                return Some((
+                    step.unsettled,
+                    Wait::Known(run.check(position, step.backing_off.keys().next().copied().or(checking)?)?),
+                ));
+            }
             _ => backoff(step.backing_off.values().map(|(at, _)| *at).min()?),
         };
         Some((members + step.wanting() + step.backing_off.len() as u32, wait))
@@ -222,6 +288,10 @@ impl Core {
 }
 
 impl LiveRun {
+    fn check(&self, position: usize, index: u32) -> Option<Waiting> {
+        Some(Waiting::Check { sought: self.sought(position, index)?, until: self.wait_deadline(position)? })
+    }
+
     /// A task and its share of an outside cluster are no gang to the user.
     fn waiting(&self, position: usize, blocked: Blocked) -> Waiting {
         let far = self.steps[position].companions.as_ref().filter(|companions| !companions.are_seats);
@@ -251,7 +321,25 @@ impl Waiting {
                 return Some("runs that wait for room count too; wait, cancel one, or raise the queue's `max_running_runs`".into());
             }
             Self::Cluster { .. } => return Some("ask for less, or have the cluster's `max` raised".into()),
-            Self::Backoff { .. } | Self::Upstream { .. } | Self::Gang => return None,
+            Self::Line { is_backfill: false, .. } => {
+                return Some("wait, cancel one, or raise the schedule's `max_running`".into());
+            }
+            Self::Approval { run, step, .. } => {
+                return Some(format!("run `neap approve {run} {step}`, or `neap reject`"));
+            }
+            Self::Runs { path, times, .. } => {
+                return Some(format!(
+                    "retry those that failed; `neap backfill {path} --from {} --to …` starts those that are missing",
+                    times.first()?.plain()
+                ));
+            }
+            Self::Child(run) => return Some(format!("see `neap why {run}`")),
+            Self::Backoff { .. }
+            | Self::Upstream { .. }
+            | Self::Gang
+            | Self::Line { .. }
+            | Self::Lock { .. }
+            | Self::Check { .. } => return None,
         };
         Some(match blocked {
             Blocked::Ready | Blocked::Reclaiming => return None,
@@ -276,6 +364,10 @@ impl Waiting {
             },
         })
     }
+}
+
+fn listed(items: impl IntoIterator<Item = impl ToString>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
 
 fn describe(rejection: &Rejection) -> String {
@@ -354,6 +446,27 @@ impl fmt::Display for Waiting {
             }
             Self::Cluster { asked } => write!(f, "its cluster's `max` leaves no room for {asked}"),
             Self::Backoff { left } => write!(f, "it failed, and is retried in {left}"),
+            Self::Line { most, is_backfill, runs } => {
+                write!(
+                    f,
+                    "its {} lets {most} run at once, and has {}",
+                    if *is_backfill { "backfill" } else { "schedule" },
+                    listed(runs)
+                )
+            }
+            Self::Lock { name, holders } if holders.is_empty() => {
+                write!(f, "others came first for the lock {name}")
+            }
+            Self::Lock { name, holders } => write!(f, "the lock {name} is held by {}", listed(holders)),
+            Self::Check { sought, until } => write!(f, "it waits for {sought}, until {}", until.plain()),
+            Self::Approval { message, .. } if message.is_empty() => f.write_str("it waits for approval"),
+            Self::Approval { message, .. } => write!(f, "it waits for approval: {message}"),
+            Self::Runs { path, times, more } => {
+                let (times, more) =
+                    (times.iter().map(|time| time.plain()), (*more > 0).then(|| format!("and {more} more")));
+                write!(f, "it waits for {path} to succeed for {}", listed(times.chain(more)))
+            }
+            Self::Child(run) => write!(f, "it runs as {run}"),
             Self::Gang => f.write_str("its gang is being stopped, and then goes again"),
             Self::Upstream { steps } => {
                 let names: Vec<_> = steps.iter().take(NAMED).map(Name::as_str).collect();

@@ -3,15 +3,23 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use neap_spec::{Cluster, FullPath, Name, Period, Pool, Queue, QueuePath, RunId, State};
+use neap_spec::{Cluster, FullPath, Name, Period, Pool, Queue, QueuePath, RunId};
 
-use crate::{Attempt, AttemptId, Booking, Definition, Plan, Run, StoredRuntime, Tenancy, TenancyChanges};
+use crate::{
+    Attempt, AttemptId, Booking, Cursor, Definition, Notice, Plan, Run, StepRecord, StoredRuntime, Tenancy,
+    TenancyChanges,
+};
 
 /// The latest form of each record that changed; `None` deletes it.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, PartialEq)]
 pub struct Changes {
     pub queues: BTreeMap<QueuePath, Option<Queue>>,
     pub definitions: BTreeMap<FullPath, Option<Arc<Definition>>>,
+    /// Each new version of a definition, which is also kept by itself.
+    pub versions: Vec<Arc<Definition>>,
+    pub cursors: BTreeMap<FullPath, Option<Cursor>>,
+    /// By run and number.
+    pub notices: BTreeMap<(RunId, u32), Option<Notice>>,
     pub pools: BTreeMap<Name, Option<Pool>>,
     pub runtimes: BTreeMap<Name, Option<Arc<StoredRuntime>>>,
     pub clusters: BTreeMap<Name, Option<Cluster>>,
@@ -22,8 +30,10 @@ pub struct Changes {
     /// Of new runs.
     pub plans: BTreeMap<RunId, Arc<Plan>>,
     pub runs: BTreeMap<RunId, Run>,
-    pub steps: BTreeMap<(RunId, usize), (Name, State)>,
+    pub steps: BTreeMap<(RunId, usize), (Name, StepRecord)>,
     pub attempts: BTreeMap<AttemptId, Attempt>,
+    /// Checks of a `wait` that found nothing, once the next has begun.
+    pub dropped_attempts: BTreeSet<AttemptId>,
     /// By step.
     pub bookings: BTreeMap<(RunId, usize), Option<Booking>>,
     pub deleted_runs: BTreeSet<RunId>,
@@ -32,48 +42,28 @@ pub struct Changes {
 
 impl Changes {
     pub fn is_empty(&self) -> bool {
-        let Self {
-            queues,
-            definitions,
-            pools,
-            runtimes,
-            clusters,
-            cordons,
-            durations,
-            plans,
-            runs,
-            steps,
-            attempts,
-            bookings,
-            deleted_runs,
-            tenancy,
-        } = self;
-        let catalog = queues.len() + definitions.len() + pools.len() + cordons.len() + durations.len();
-        catalog
-            + runtimes.len()
-            + clusters.len()
-            + plans.len()
-            + runs.len()
-            + steps.len()
-            + attempts.len()
-            + bookings.len()
-            + deleted_runs.len()
-            == 0
-            && *tenancy == TenancyChanges::default()
+        *self == Self::default()
     }
 
     /// All there is of a run that these changes create.
     pub fn new_run(&self, run: RunId) -> Option<RunHistory> {
         let plan = self.plans.get(&run)?.clone();
-        let state = |step| self.steps.get(&(run, step)).map_or(State::Waiting, |(_, state)| *state);
-        let attempts =
-            self.attempts.range(AttemptId { run, serial: 0 }..=AttemptId { run, serial: u32::MAX });
-        Some(RunHistory {
-            run: self.runs.get(&run)?.clone(),
-            steps: (0..plan.workflow.steps.len()).map(state).collect(),
-            attempts: attempts.map(|(_, attempt)| attempt.clone()).collect(),
-            plan,
-        })
+        Some(self.laid_over(RunHistory::new(self.runs.get(&run)?.clone(), plan)))
+    }
+
+    /// A stored run, as it is with these changes.
+    pub fn laid_over(&self, mut history: RunHistory) -> RunHistory {
+        let run = history.run.id;
+        history.run = self.runs.get(&run).cloned().unwrap_or(history.run);
+        for ((_, position), (_, step)) in self.steps.range((run, 0)..=(run, usize::MAX)) {
+            history.steps[*position] = step.clone();
+        }
+        let changed = self.attempts.range(AttemptId { run, serial: 0 }..=AttemptId { run, serial: u32::MAX });
+        let all = history.attempts.into_iter().chain(changed.map(|(_, attempt)| attempt.clone()));
+        let latest: BTreeMap<_, _> = all.map(|attempt| (attempt.id, attempt)).collect();
+        history.attempts =
+            latest.into_values().filter(|one| !self.dropped_attempts.contains(&one.id)).collect();
+        history
     }
 }
 
@@ -83,9 +73,21 @@ pub struct RunHistory {
     pub run: Run,
     pub plan: Arc<Plan>,
     /// By position.
-    pub steps: Vec<State>,
+    pub steps: Vec<StepRecord>,
     /// By serial.
     pub attempts: Vec<Attempt>,
+}
+
+impl RunHistory {
+    /// Before anything has happened to its steps.
+    pub fn new(run: Run, plan: Arc<Plan>) -> Self {
+        Self {
+            run,
+            steps: vec![StepRecord::default(); plan.workflow.steps.len()],
+            plan,
+            attempts: Vec::new(),
+        }
+    }
 }
 
 /// The live state. Finished runs stay in the store.
@@ -93,6 +95,7 @@ pub struct RunHistory {
 pub struct Snapshot {
     pub queues: Vec<Queue>,
     pub definitions: Vec<Definition>,
+    pub cursors: Vec<Cursor>,
     pub pools: Vec<Pool>,
     pub runtimes: Vec<StoredRuntime>,
     pub clusters: Vec<Cluster>,

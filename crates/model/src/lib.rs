@@ -10,8 +10,8 @@ mod tenancy;
 
 pub use changes::{Changes, RunHistory, Snapshot};
 pub use records::{
-    Attempt, AttemptId, Booking, Definition, Devices, Ending, Executor, Phase, Plan, PodId, Run, SparkPlan,
-    Start, Stop, StoredRuntime,
+    Attempt, AttemptId, Booking, Called, Cleared, Cursor, Definition, Devices, Ending, Executor, Notice,
+    Origin, Phase, Plan, PodId, Run, Set, SparkPlan, Start, StepRecord, Stop, StoredRuntime,
 };
 pub use runner::{
     Applicant, ApplicantKind, Input, KUBE_SCHEDULER, Launch, Node, Order, PODS, Program, Report, Session,

@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use indexmap::IndexMap;
 use neap_spec::{
-    Caller, Cause, Cluster, Manifest, Name, Period, Pool, QueuePath, Resources, RunId, Runtime, State,
-    TaskSize, Time, Uploads, Workflow,
+    Caller, Cause, Cluster, Due, FullPath, Manifest, Memory, Name, Notify, Occasion, Period, Pool, QueuePath,
+    Resources, RunId, Runtime, State, TaskSize, Time, Uploads, Workflow,
 };
 use serde::{Deserialize, Serialize};
 
@@ -24,6 +24,91 @@ pub struct Definition {
     pub applied_at: Time,
     /// Whoever runs it, it has the server's rights only if this is the owner.
     pub applied_by: Name,
+    /// The manifests that it was last applied with, and that it is pruned from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub set: Option<Set>,
+}
+
+impl Definition {
+    pub fn path(&self) -> FullPath {
+        self.manifest.path().expect("only jobs and workflows are defined")
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Set {
+    pub name: Name,
+    pub user: Name,
+}
+
+/// How far a definition's schedule has come.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Cursor {
+    pub path: FullPath,
+    /// No due time up to this one is left to act on.
+    pub at: Time,
+    pub is_paused: bool,
+}
+
+/// What started a run.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Origin {
+    #[default]
+    Manual,
+    Schedule,
+    /// Those of one backfill have its first run in common, and go by `rank` in place of their due times.
+    Backfill {
+        first: RunId,
+        parallel: u32,
+        rank: Time,
+    },
+    Parent(AttemptId),
+}
+
+/// How much of an ended run's files is gone.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Cleared {
+    #[default]
+    Nothing,
+    Directories,
+    Logs,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct StepRecord {
+    pub state: State,
+    /// Why it is so, where its attempts do not say.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub note: Option<String>,
+    /// It was skipped because a step before it did not succeed.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_blocked: bool,
+    /// Of an `each`, once they are known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub items: Option<Arc<[String]>>,
+    /// When a `wait` began.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub waits_since: Option<Time>,
+    /// What somebody has said that it ends as.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mark: Option<State>,
+}
+
+/// A notification that has yet to be delivered. It is stored with the change that it tells of.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Notice {
+    /// As it was then. Its `notices` numbers this one.
+    pub run: Run,
+    pub occasion: Occasion,
+    pub at: Time,
+    pub receiver: Notify,
+    pub identity: Identity,
+    pub detail: Option<String>,
+    /// The one that failed.
+    pub attempt: Option<Attempt>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -41,6 +126,72 @@ pub struct Run {
     pub stop: Option<Cause>,
     /// A second submission with this key gets this run.
     pub key: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub origin: Origin,
+    /// Without one, it is due when it is made.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub due: Option<Due>,
+    /// Of the definition that it is a run of.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub version: Option<u32>,
+    /// Why it was skipped, refused or replaced.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub note: Option<String>,
+    /// How often it was taken up again by hand.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub retried: u32,
+    /// How many notices it has made.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub notices: u32,
+    /// The occasions that come only once, and have.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub told: Vec<Occasion>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub cleared: Cleared,
+}
+
+impl Run {
+    pub fn new(id: RunId, FullPath { queue, name }: FullPath, user: Name, now: Time) -> Self {
+        let (state, started_at, ended_at, stop, key, origin, due) = Default::default();
+        let (version, note, retried, notices, told, cleared) = Default::default();
+        Self {
+            id,
+            name,
+            queue,
+            user,
+            state,
+            created_at: now,
+            started_at,
+            ended_at,
+            stop,
+            key,
+            origin,
+            due,
+            version,
+            note,
+            retried,
+            notices,
+            told,
+            cleared,
+        }
+    }
+
+    pub fn path(&self) -> FullPath {
+        FullPath { queue: self.queue.clone(), name: self.name.clone() }
+    }
+
+    pub fn parent(&self) -> Option<AttemptId> {
+        if let Origin::Parent(attempt) = self.origin { Some(attempt) } else { None }
+    }
+
+    pub fn due(&self) -> Due {
+        self.due.clone().unwrap_or_else(|| Due::at(self.created_at))
+    }
+
+    /// The due time of its own definition that it is for. A step's run only borrows its parent's.
+    pub fn own_due_time(&self) -> Option<Time> {
+        self.due.as_ref().filter(|_| self.parent().is_none()).map(|due| due.time)
+    }
 }
 
 /// Everything that a run does, fixed when it is submitted.
@@ -69,6 +220,34 @@ pub struct Plan {
     /// Its queue's, for the tasks that kube-scheduler places.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pools: Vec<Pool>,
+    /// The workflows that its steps run, however indirectly, as they were when it was submitted.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub called: Called,
+}
+
+pub type Called = BTreeMap<FullPath, Arc<Definition>>;
+
+impl Plan {
+    /// With no files or parameters, and no limit to the size of a task known.
+    pub fn new(workflow: Workflow, identity: Identity) -> Self {
+        let (params, uploads, caller, ceiling, default_task, spark) = Default::default();
+        let (is_attached, runs_in_pods, guest, pools, called) = Default::default();
+        Self {
+            workflow,
+            params,
+            uploads,
+            caller,
+            identity,
+            ceiling,
+            default_task,
+            spark,
+            is_attached,
+            runs_in_pods,
+            guest,
+            pools,
+            called,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -131,7 +310,7 @@ pub struct Attempt {
     /// How many of the earlier tries ended by a fault of the platform's.
     pub faults: u32,
     /// How many of them were stopped for the sake of others.
-    #[serde(default, skip_serializing_if = "is_zero")]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub evictions: u32,
     pub node: Name,
     pub session: Session,
@@ -152,6 +331,18 @@ pub struct Attempt {
     /// Of a driver: the nodes on which it holds room for executors that have not come yet.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub seats: Vec<Name>,
+    /// In place of the task's `memory`, after an `oom`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub memory: Option<Memory>,
+    /// It runs beside a straggler.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_twin: bool,
+    /// It no longer counts: its twin does, or its step was started again by hand.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_superseded: bool,
+    /// The run that it stands for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub child: Option<RunId>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -164,8 +355,8 @@ pub struct Executor {
     pub is_seated: bool,
 }
 
-fn is_zero(count: &u32) -> bool {
-    *count == 0
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 /// First attempts at some of a step's tasks, which may start in one session before they have records of their own.
@@ -243,7 +434,8 @@ impl Ending {
     pub fn state(&self) -> State {
         match (self.cause, self.exit_code) {
             (None, Some(0)) => State::Succeeded,
-            (Some(Cause::Cancelled | Cause::Gang), _) => State::Cancelled,
+            (Some(Cause::Cancelled | Cause::Gang | Cause::Twin), _) => State::Cancelled,
+            (Some(Cause::NotYet), _) => State::Skipped,
             _ => State::Failed,
         }
     }

@@ -69,9 +69,16 @@ impl App {
         Ok(())
     }
 
-    pub(crate) async fn delete_archive(&self, run: RunId) -> Result<()> {
+    /// For a run that may go on. Its logs are archived again when it ends.
+    pub(crate) async fn unarchive(&self, run: &neap_model::Run) -> Result<()> {
+        self.restore_logs(run.id, run.state.has_ended()).await?;
+        _ = std::fs::remove_file(self.log_directory(run.id).join(MARK));
+        Ok(())
+    }
+
+    pub(crate) async fn delete_archive(&self, run: RunId, with_logs: bool) -> Result<()> {
         let Some(bucket) = self.blobs.bucket() else { return Ok(()) };
-        for folder in [folder(run), format!("tasks/{run}")] {
+        for folder in [format!("tasks/{run}")].into_iter().chain(with_logs.then(|| folder(run))) {
             for (name, _) in bucket.list(&folder).await? {
                 bucket.delete(&format!("{folder}/{name}")).await?;
             }

@@ -47,7 +47,7 @@ impl Turn<'_> {
     }
 
     pub fn audit_applied(&mut self, rights: &Rights, applied: &Applied) {
-        if applied.before.as_ref() == Some(&applied.after) && !applied.files_differ {
+        if !applied.is_change() {
             return;
         }
         let verb = if applied.before.is_some() { "update" } else { "create" };

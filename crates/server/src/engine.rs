@@ -6,13 +6,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use neap_core::{Core, Effects};
-use neap_model::{Changes, Order, Report};
+use neap_core::{Core, Effects, Question};
+use neap_model::{Changes, Order, Report, Snapshot};
 use neap_spec::Time;
 use neap_store::{Error, Store};
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
+use crate::accounts::Accounts;
 use crate::failure::{Failure, Result};
 use crate::hub::Hub;
 use crate::tenure::Tenure;
@@ -38,6 +39,20 @@ pub(crate) struct Turn<'a> {
 type Request = Box<dyn FnOnce(&mut Turn) -> Reply + Send>;
 type Reply = Box<dyn FnOnce(std::result::Result<(&Core, &Changes), &Failure>) + Send>;
 
+/// What the core must know of the server that it is in.
+pub(crate) struct Machine {
+    pub accounts: Arc<Accounts>,
+    pub can_mail: bool,
+}
+
+impl Machine {
+    fn restore(&self, snapshot: Snapshot) -> Core {
+        let mut core = Core::restore(snapshot);
+        core.can_mail = self.can_mail;
+        core
+    }
+}
+
 pub(crate) struct Engine {
     inbox: mpsc::Sender<Request>,
     stop: CancellationToken,
@@ -52,11 +67,21 @@ impl Engine {
         runner: Runner,
         hub: Arc<Hub>,
         tenure: Arc<Tenure>,
+        machine: Machine,
     ) -> anyhow::Result<Self> {
         let (Runner { orders, reports, work }, (inbox, requests)) = (runner, mpsc::channel(BATCH));
-        let core = Core::restore(store.load()?);
-        let engine =
-            Loop { core, store, hub, requests, reports, orders, tenure: tenure.clone(), is_failing: false };
+        let core = machine.restore(store.load()?);
+        let engine = Loop {
+            core,
+            store,
+            hub,
+            requests,
+            reports,
+            orders,
+            tenure: tenure.clone(),
+            machine,
+            is_failing: false,
+        };
         engine.hub.publish(&Changes::default(), &engine.core);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let (stop, stopped) = (CancellationToken::new(), CancellationToken::new());
@@ -122,6 +147,7 @@ struct Loop {
     reports: mpsc::UnboundedReceiver<Report>,
     orders: mpsc::UnboundedSender<Order>,
     tenure: Arc<Tenure>,
+    machine: Machine,
     is_failing: bool,
 }
 
@@ -180,14 +206,16 @@ impl Loop {
     /// Returns whether another turn must follow at once.
     fn turn(&mut self, batch: Vec<Request>) -> Result<bool> {
         let mut turn = Turn { core: &mut self.core, store: &mut self.store, now: Time::now() };
+        let are_more_due =
+            turn.core.knows_nodes() && turn.core.start_due_runs(&*self.machine.accounts, turn.now);
         let replies: Vec<_> = batch.into_iter().map(|request| request(&mut turn)).collect();
-        let has_more = self.core.knows_nodes() && self.core.settle(Time::now());
+        let has_more = self.core.knows_nodes() && self.core.settle(Time::now()) || are_more_due;
         let booked = if replies.is_empty() { self.core.take_booked_starts() } else { Vec::new() };
         if !booked.is_empty() {
             booked.into_iter().for_each(|order| _ = self.orders.send(order));
             return Ok(has_more || !self.core.can_defer_effects());
         }
-        let Effects { changes, orders } = self.core.take_effects();
+        let Effects { changes, orders, questions } = self.core.take_effects();
         if let Err(failure) = self.commit(&changes) {
             replies.into_iter().for_each(|reply| reply(Err(&failure)));
             return Err(failure);
@@ -195,7 +223,15 @@ impl Loop {
         orders.into_iter().for_each(|order| _ = self.orders.send(order));
         self.hub.publish(&changes, &self.core);
         replies.into_iter().for_each(|reply| reply(Ok((&self.core, &changes))));
-        Ok(has_more)
+        let has_answers = !questions.is_empty();
+        questions.into_iter().try_for_each(|question| self.answer(question))?;
+        Ok(has_more || has_answers)
+    }
+
+    fn answer(&mut self, Question { path, first, last }: Question) -> Result<()> {
+        let runs = self.store.runs_due(&path, first, last)?;
+        self.core.found(&path, runs, Time::now());
+        Ok(())
     }
 
     fn commit(&mut self, changes: &Changes) -> Result<()> {
@@ -221,7 +257,7 @@ impl Loop {
         loop {
             tokio::time::sleep(AFTER_A_FAILURE).await;
             match self.store.load() {
-                Ok(snapshot) => return self.core = Core::restore(snapshot),
+                Ok(snapshot) => return self.core = self.machine.restore(snapshot),
                 Err(error) => {
                     self.heed(&error);
                     tracing::error!("cannot load the database: {error}");

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use neap_api::Event;
 use neap_core::{Core, Policy};
-use neap_model::{AttemptId, Changes};
+use neap_model::{AttemptId, Changes, Notice};
 use neap_spec::{Progress, QueuePath, RunId, Time};
 use tokio::sync::{Notify, watch};
 
@@ -25,6 +25,9 @@ pub(crate) struct Hub {
     latest: watch::Sender<u64>,
     policy: watch::Sender<Arc<Policy>>,
     watchers: Mutex<HashMap<RunId, Vec<Arc<Mailbox>>>>,
+    /// New ones, or `None` if some may have been missed.
+    notices: Mutex<Option<Vec<Notice>>>,
+    has_notices: Notify,
 }
 
 /// What has happened to one run since its watcher last looked.
@@ -65,6 +68,8 @@ impl Default for Hub {
             latest: watch::Sender::new(0),
             policy: watch::Sender::default(),
             watchers: Mutex::default(),
+            notices: Some(Vec::new()).into(),
+            has_notices: Notify::new(),
         }
     }
 }
@@ -95,10 +100,24 @@ impl Hub {
             count += 1;
         }
         self.announce(recent, count);
+        if changes.notices.values().any(Option::is_some) {
+            lock(&self.notices)
+                .iter_mut()
+                .for_each(|new| new.extend(changes.notices.values().flatten().cloned()));
+            self.has_notices.notify_one();
+        }
+    }
+
+    /// Waits for new ones. `None` means that the store must be asked.
+    pub async fn notices(&self) -> Option<Vec<Notice>> {
+        self.has_notices.notified().await;
+        lock(&self.notices).replace(Vec::new())
     }
 
     /// Has everybody look again.
     pub fn reset(&self) {
+        *lock(&self.notices) = None;
+        self.has_notices.notify_one();
         let watched: Vec<_> = lock(&self.watchers).keys().copied().collect();
         watched.into_iter().for_each(|run| self.deliver(run, false, |news| news.is_stale = true));
         let mut recent = lock(&self.recent);

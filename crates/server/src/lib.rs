@@ -15,7 +15,9 @@ mod inspector;
 mod leader;
 mod listeners;
 mod moving;
+mod notify;
 mod readers;
+mod retention;
 mod role;
 mod routes;
 mod shared;
@@ -71,6 +73,7 @@ struct Server {
     location: Location,
     shared: Shared,
     bucket: Option<Bucket>,
+    mailer: Option<notify::Mailer>,
     info: Info,
     holder: Holder,
     role: tokio::sync::watch::Sender<Role>,
@@ -83,7 +86,7 @@ struct App {
     /// Its hash.
     owners_token: Digest,
     queue_rules: Arc<[QueueRule]>,
-    accounts: Accounts,
+    accounts: Arc<Accounts>,
     vault: Arc<Vault>,
     refusals: RefusalCounts,
     large_bodies: routes::LargeBodies,
@@ -96,6 +99,8 @@ struct App {
     hub: Arc<Hub>,
     blobs: Blobs,
     places: Places,
+    /// Held while a run's files are removed, or counted on by a retry.
+    clearing: tokio::sync::Mutex<()>,
     /// The term is ending.
     stopping: CancellationToken,
 }
@@ -130,6 +135,7 @@ pub fn serve(home: &Home, settings: &Settings, on_ready: impl FnOnce(&Info)) -> 
         location,
         shared,
         bucket: bucket(settings)?,
+        mailer: settings.mail.as_ref().map(notify::Mailer::new).transpose()?,
         info: Info {
             url: listeners::url(address.listen, holder.certificate.is_some()),
             http: address.http.to_string(),

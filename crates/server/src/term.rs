@@ -8,13 +8,14 @@ use neap_blobs::Blobs;
 use neap_local::Places;
 use neap_store::Store;
 
-use crate::engine::Engine;
+use crate::engine::{Engine, Machine};
 use crate::hub::Hub;
+use crate::notify::Notifier;
 use crate::readers::Readers;
 use crate::tenure::Tenure;
 use crate::vault::Vault;
 use crate::workplace::Supplies;
-use crate::{App, Server, archive, attachments, routes, sites};
+use crate::{App, Server, archive, attachments, retention, routes, sites};
 
 pub(crate) struct Term {
     pub tenure: Arc<Tenure>,
@@ -40,15 +41,16 @@ impl Term {
             tenure: tenure.clone(),
         };
         let (runner, inspector) = shared.workplace.runner(supplies)?;
+        let machine = Machine { accounts: Arc::default(), can_mail: server.mailer.is_some() };
         let app = Arc::new(App {
             info: server.info.clone(),
             owners_token: shared.credentials.owners_token.clone(),
             queue_rules: settings.queue_rules.clone().into(),
-            accounts: Default::default(),
+            accounts: machine.accounts.clone(),
             vault,
             refusals: Default::default(),
             large_bodies: Default::default(),
-            engine: Engine::start(store, runner, hub.clone(), tenure.clone())?,
+            engine: Engine::start(store, runner, hub.clone(), tenure.clone(), machine)?,
             readers: Readers::new(location.clone()),
             runner: inspector,
             attachments: Default::default(),
@@ -56,9 +58,19 @@ impl Term {
             hub,
             blobs,
             places: Places { home: home.path().into() },
+            clearing: Default::default(),
             stopping: server.stopping.child_token(),
         });
-        tokio::spawn(app.stopping.clone().run_until_cancelled_owned(archive::keep_archiving(app.clone())));
+        let chores = (
+            archive::keep_archiving(app.clone()),
+            retention::keep_clearing(app.clone(), settings.retention.unwrap_or_default()),
+            Notifier::run(app.clone(), server.mailer.clone()),
+        );
+        tokio::spawn(
+            app.stopping
+                .clone()
+                .run_until_cancelled_owned(async { tokio::join!(chores.0, chores.1, chores.2) }),
+        );
         tokio::spawn(attachments::expect_clients(app.clone()));
         let sites = sites::Sites { app: app.clone(), known: Default::default() };
         let gateway = neap_gateway::router(sites, &app.domain, server.holder.certificate.is_some());

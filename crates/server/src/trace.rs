@@ -55,7 +55,7 @@ pub(crate) fn arrival(RunHistory { run, plan, attempts, .. }: &RunHistory) -> Op
             .insert(attempt.index, took);
     }
     let step = |(position, (size, takes)): (&usize, &(&Resources, BTreeMap<u32, Period>))| {
-        let (name, Step { after, task }) = plan.workflow.step(*position);
+        let (name, Step { after, task, .. }) = plan.workflow.step(*position);
         // It succeeds in the replay, so it must end within its timeout.
         let takes: Vec<_> = takes
             .values()

@@ -2,9 +2,11 @@
 
 use neap_api::{self as api, Action, Event};
 use neap_core::{StepWait, Waiting};
-use neap_model::{Attempt, Changes, Definition, Phase, Plan, Run, RunHistory};
-use neap_spec::{Cause, FullPath, Manifest, Name, QueuePath, RunId, State};
+use neap_model::{Attempt, Changes, Cleared, Definition, Origin, Phase, Plan, Run, RunHistory};
+use neap_spec::{Cause, FullPath, Manifest, Name, QueuePath, RunId, State, Time};
 use serde_json::Value;
+
+const NAMED_FILES: usize = 20;
 
 pub(crate) fn summary(run: &Run) -> api::Run {
     api::Run {
@@ -15,6 +17,16 @@ pub(crate) fn summary(run: &Run) -> api::Run {
         state: run.state,
         waiting: None,
         cause: run.stop.filter(|_| run.state != State::Succeeded),
+        note: run.note.clone(),
+        trigger: match run.origin {
+            Origin::Manual => api::Trigger::Manual,
+            Origin::Schedule => api::Trigger::Schedule,
+            Origin::Backfill { .. } => api::Trigger::Backfill,
+            Origin::Parent(_) => api::Trigger::Parent,
+        },
+        parent: run.parent().map(|parent| parent.run),
+        version: run.version,
+        due_time: run.due.as_ref().map(|due| due.time),
         created_at: run.created_at,
         started_at: run.started_at,
         ended_at: run.ended_at,
@@ -26,11 +38,13 @@ pub(crate) fn summary(run: &Run) -> api::Run {
 
 pub(crate) fn run(history: &RunHistory) -> api::Run {
     let steps =
-        history.plan.workflow.steps.iter().zip(&history.steps).map(|((name, step), state)| api::Step {
+        history.plan.workflow.steps.iter().zip(&history.steps).map(|((name, step), record)| api::Step {
             name: name.clone(),
-            state: *state,
+            state: record.state,
+            note: record.note.clone(),
+            items: record.items.as_deref().map(Vec::from),
             after: step.after.clone(),
-            count: step.task.count(),
+            count: record.items.as_ref().map_or(step.task.count(), |items| items.len() as u32),
             attempts: Vec::new(),
             executors: Vec::new(),
         });
@@ -61,6 +75,11 @@ pub(crate) fn attempt(attempt: &Attempt) -> api::Attempt {
         started_at: attempt.start().map_or(attempt.admitted_at, |start| start.at),
         ended_at: ending.map(|ending| ending.at),
         retry_at: if let Phase::Ended { retry_at, .. } = attempt.phase { retry_at } else { None },
+        values: ending.map(|ending| ending.values.clone()).unwrap_or_default(),
+        memory: attempt.memory,
+        twin: attempt.is_twin,
+        superseded: attempt.is_superseded,
+        child: attempt.child,
         application: None,
         driver: None,
         launch: None,
@@ -128,28 +147,35 @@ pub(crate) fn preview(plan: &Plan, reasons: Vec<api::Reason>) -> api::Preview {
 /// The steps that failed, each by its first failed task, and those that were skipped.
 pub(crate) fn failures(run: &api::Run) -> Vec<api::Reason> {
     let of_step = |step: &api::Step| {
-        let mut failed = step
-            .attempts
-            .iter()
-            .filter(|attempt| attempt.state == State::Failed && attempt.retry_at.is_none());
+        let mut failed = step.attempts.iter().filter(|attempt| {
+            attempt.state == State::Failed
+                && attempt.retry_at.is_none()
+                && !attempt.superseded
+                && step.state != State::Succeeded
+        });
         let (state, tasks, text, hint) = match failed.next() {
             Some(first) => {
-                let which = if step.count > 1 { format!("index {}: ", first.index) } else { String::new() };
+                let which = match step.items.as_ref().and_then(|items| items.get(first.index as usize)) {
+                    Some(item) => format!("{item}: "),
+                    None if step.count > 1 => format!("index {}: ", first.index),
+                    None => String::new(),
+                };
                 let tries =
                     if first.attempt > 1 { format!(", at attempt {}", first.attempt) } else { String::new() };
                 let hint = match first.cause {
-                    Some(Cause::Oom) => Some("raise `memory`".into()),
+                    Some(Cause::Oom) => Some("raise `memory`, or let it grow with `retry_memory`".into()),
                     Some(Cause::Timeout) => Some("raise `timeout`".into()),
                     Some(Cause::Preempted) => {
                         Some("give its queue a `guarantee`, or the run a higher `priority`".into())
                     }
-                    Some(Cause::Start | Cause::Lost | Cause::Disk) => None,
+                    Some(Cause::Start | Cause::Lost | Cause::Disk | Cause::Rejected) => None,
+                    Some(Cause::Child) => first.child.map(|child| format!("see `neap why {child}`")),
                     _ => Some(format!("read its output with `neap logs {} {}`", run.id, step.name)),
                 };
                 (State::Failed, 1 + failed.count() as u32, format!("{which}{}{tries}", first.verdict()), hint)
             }
-            None if step.state == State::Skipped => {
-                (step.state, step.count, "a step before it failed".into(), None)
+            None if matches!(step.state, State::Skipped | State::Failed) => {
+                (step.state, step.count, step.note.clone().unwrap_or("a step before it failed".into()), None)
             }
             None => return None,
         };
@@ -158,18 +184,23 @@ pub(crate) fn failures(run: &api::Run) -> Vec<api::Reason> {
     run.steps.iter().filter_map(of_step).collect()
 }
 
-pub(crate) fn definition(definition: &Definition) -> Option<api::Definition> {
-    let path = definition.manifest.path()?;
-    let (version, applied_at, manifest) =
-        (definition.version, definition.applied_at, definition.manifest.clone());
-    Some(api::Definition {
-        name: path.name,
-        queue: path.queue,
-        version,
-        applied_at,
-        applied_by: definition.applied_by.clone(),
-        manifest,
-    })
+/// With what the core says of its schedule.
+pub(crate) fn definition(
+    definition: &Definition,
+    (paused, next_due_time): (bool, Option<Time>),
+) -> api::Definition {
+    let (FullPath { queue, name }, Definition { version, applied_at, applied_by, manifest, .. }) =
+        (definition.path(), definition);
+    api::Definition {
+        name,
+        queue,
+        version: *version,
+        applied_at: *applied_at,
+        applied_by: applied_by.clone(),
+        paused,
+        next_due_time,
+        manifest: manifest.clone(),
+    }
 }
 
 pub(crate) fn applied(applied: &neap_core::Applied) -> api::Applied {
@@ -179,7 +210,11 @@ pub(crate) fn applied(applied: &neap_core::Applied) -> api::Applied {
         .before
         .iter()
         .for_each(|before| differences("", &json(before), &json(&applied.after), &mut changes));
-    changes.extend(applied.files_differ.then(|| "the uploaded files differ".into()));
+    changes.extend(applied.files.iter().take(NAMED_FILES).map(|path| format!("the file {path} differs")));
+    changes.extend(
+        (applied.files.len() > NAMED_FILES)
+            .then(|| format!("{} more files differ", applied.files.len() - NAMED_FILES)),
+    );
     let action = match &applied.before {
         None => Action::Created,
         Some(_) if changes.is_empty() => Action::Unchanged,
@@ -236,16 +271,20 @@ pub(crate) fn events(changes: &Changes) -> impl Iterator<Item = (Option<RunId>, 
     let definitions =
         definitions.map(move |(path, stored)| changed("definition", path.to_string(), stored.is_some()));
     let runs = |has_ended| {
-        let runs = changes.runs.values().filter(move |run| run.state.has_ended() == has_ended);
+        let runs = changes
+            .runs
+            .values()
+            .filter(move |run| run.state.has_ended() == has_ended && run.cleared == Cleared::Nothing);
         runs.map(|run| (Some(run.id), Event::Run { run: summary(run).into() }))
     };
     let attempts = changes.attempts.iter();
     let attempts = attempts
         .map(|(id, record)| (Some(id.run), Event::Attempt { run: id.run, attempt: attempt(record).into() }));
     let steps = |has_ended| {
-        let steps = changes.steps.iter().filter(move |(_, (_, state))| state.has_ended() == has_ended);
-        steps.map(|((run, _), (step, state))| {
-            (Some(*run), Event::Step { run: *run, step: step.clone(), state: *state })
+        let steps = changes.steps.iter().filter(move |(_, (_, step))| step.state.has_ended() == has_ended);
+        steps.map(|((run, _), (name, step))| {
+            let (count, note) = (step.items.as_ref().map(|items| items.len() as u32), step.note.clone());
+            (Some(*run), Event::Step { run: *run, step: name.clone(), state: step.state, count, note })
         })
     };
     let deleted = changes.deleted_runs.iter().map(move |run| changed("run", run.to_string(), false));

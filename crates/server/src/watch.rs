@@ -177,7 +177,10 @@ impl Watch {
         {
             self.read_later(attempt);
         }
-        if has_changed && !self.has_ended && self.live.is_empty() {
+        if has_changed
+            && !self.has_ended
+            && self.live.values().all(|attempt| attempt.pid.is_none() && attempt.pod.is_none())
+        {
             let reason = self.app.why_idle(vec![self.id]).await.pop().flatten();
             self.backlog.items.extend(reason.map(|reason| Item::Event(Event::Waiting { reason })));
         }

@@ -279,7 +279,7 @@ impl CommandLine {
             (is_supervised && !matches!(spark.master, Some(Master::Yarn))).then_some(limits::RETRIES);
         let task = Task { spark: Some(spark.into()), retries, timeout, ..Task::default() };
         let (queue, priority) = (queue.unwrap_or_default(), priority.unwrap_or(0));
-        let job = Job { name, queue, priority, params: Default::default(), task };
+        let job = Job { priority, ..Job::new(name, queue, task) };
         Ok(Translation { job, yarn_queue, mode, waits, ignored })
     }
 }

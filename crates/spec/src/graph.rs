@@ -56,13 +56,22 @@ impl Graph {
 
     /// Every step that any of `steps` waits for, however indirectly.
     pub fn ancestors(&self, steps: &[usize]) -> Vec<usize> {
-        let mut seen = vec![false; self.before.len()];
+        Self::reach(&self.before, steps)
+    }
+
+    /// Every step that waits for any of `steps`, however indirectly.
+    pub fn descendants(&self, steps: &[usize]) -> Vec<usize> {
+        Self::reach(&self.after, steps)
+    }
+
+    fn reach(edges: &[Vec<usize>], steps: &[usize]) -> Vec<usize> {
+        let mut seen = vec![false; edges.len()];
         let (mut found, mut open) = (Vec::new(), steps.to_vec());
         while let Some(step) = open.pop() {
-            for &earlier in &self.before[step] {
-                if !std::mem::replace(&mut seen[earlier], true) {
-                    found.push(earlier);
-                    open.push(earlier);
+            for &next in &edges[step] {
+                if !std::mem::replace(&mut seen[next], true) {
+                    found.push(next);
+                    open.push(next);
                 }
             }
         }

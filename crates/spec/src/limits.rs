@@ -6,6 +6,16 @@ pub const NESTING: usize = 32;
 pub const VALUES: usize = 2_000_000;
 /// Text in one file, counting each use of an anchor in full.
 pub const EXPANDED_BYTES: usize = 64 << 20;
+/// In one backfill, in one wait for another workflow, and in one answer of `neap schedule`.
+pub const DUE_TIMES: usize = 10_000;
+pub const CRON_BYTES: usize = 1000;
+pub const LOCKS: usize = 16;
+pub const RECEIVERS: usize = 16;
+/// How deep workflows may run one another, and how many runs may come of one.
+pub const CALL_DEPTH: usize = 8;
+pub const CALLED_RUNS: u32 = 10_000;
+/// Of the `values` of all of a run's tasks.
+pub const VALUE_BYTES_IN_RUN: usize = 16 << 20;
 pub const STEPS: usize = 100_000;
 /// The `count`s of all steps of a run, added up.
 pub const TASKS_IN_RUN: u32 = 1_000_000;

@@ -9,11 +9,13 @@ use utoipa::ToSchema;
 use crate::read::{self, Field, Read};
 use crate::tree::{self, Node};
 use crate::{
-    Cluster, FullPath, Invalid, Job, Name, Pool, Problem, Queue, Runtime, Source, Task, Workflow, limits,
+    Cluster, FullPath, Invalid, Job, Name, Pool, Problem, Queue, Routine, Runtime, Schedule, Source, Task,
+    Workflow, limits,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(tag = "kind")]
+#[expect(clippy::large_enum_variant, reason = "most are jobs, which are the largest")]
 pub enum Manifest {
     Queue(Queue),
     Pool(Pool),
@@ -75,6 +77,17 @@ impl Manifest {
                 Some(FullPath { queue: queue.clone(), name: name.clone() })
             }
         }
+    }
+
+    pub fn routine(&self) -> Option<&Routine> {
+        match self {
+            Self::Queue(_) | Self::Pool(_) | Self::Runtime(_) | Self::Cluster(_) => None,
+            Self::Job(Job { routine, .. }) | Self::Workflow(Workflow { routine, .. }) => Some(routine),
+        }
+    }
+
+    pub fn schedule(&self) -> Option<&Schedule> {
+        self.routine()?.schedule.as_deref()
     }
 
     /// What a run of it does.
@@ -165,6 +178,12 @@ impl ManifestFile {
             file.problems.push(empty.at::<&str>([]));
         }
         file
+    }
+
+    /// Whether it looks meant as manifests, though it may not even be YAML.
+    pub fn has_kind(&self) -> bool {
+        let is_kind = |line: &str| line.trim_start_matches(['{', ' ']).starts_with("kind:");
+        !self.manifests.is_empty() || self.text.lines().any(is_kind) && !self.text.contains("apiVersion")
     }
 }
 

@@ -13,7 +13,7 @@ use crate::task::argument;
 use crate::{Cpu, Invalid, Memory, Name, Resources, limits};
 
 /// The label that every node has, with its name as the value.
-const NODE_LABEL: &str = "node";
+pub const NODE_LABEL: &str = "node";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Node {

@@ -4,7 +4,6 @@ use std::fmt;
 use std::str::FromStr;
 
 use jiff::civil::{Date, Weekday};
-use jiff::tz::TimeZone;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -12,7 +11,7 @@ use crate::placement::read_selector;
 use crate::problem::quoted;
 use crate::queue::is_default;
 use crate::read::{Field, Fields, Read};
-use crate::{Invalid, Name, Node, Selector, Time, written_as_text};
+use crate::{Invalid, Name, Node, Selector, Time, Zone, written_as_text};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Pool {
@@ -57,12 +56,8 @@ pub struct Hours(u16, u16);
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Day(Weekday);
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Zone(TimeZone);
-
 written_as_text!(Hours, "22:00-07:00");
 written_as_text!(Day, "sat");
-written_as_text!(Zone, "Asia/Shanghai");
 
 impl Pool {
     pub fn holds(&self, node: &Node) -> bool {
@@ -72,7 +67,7 @@ impl Pool {
     /// Whether it is open at a time, and when that next changes.
     pub fn state(&self, now: Time) -> (bool, Option<Time>) {
         let Some(opening) = &self.open else { return (true, None) };
-        let today = opening.zone.0.to_datetime(now.timestamp()).date();
+        let today = opening.zone.clock(now).date();
         let days = std::iter::successors(today.yesterday().ok(), |day| day.tomorrow().ok()).take(10);
         let spans: Vec<_> = days.flat_map(|day| opening.spans(day)).collect();
         let is_open = |at: Time| spans.iter().any(|(start, end)| (*start..*end).contains(&at));
@@ -93,12 +88,11 @@ impl Pool {
 }
 
 impl Opening {
-    /// By the clock on the wall: a time that a change of the clocks skips moves on, and one that it repeats is the first.
     fn spans(&self, day: Date) -> impl Iterator<Item = (Time, Time)> {
         let at = move |minutes: u16| {
             let civil =
                 day.at(0, 0, 0, 0).checked_add(jiff::SignedDuration::from_mins(minutes.into())).ok()?;
-            Some(Time(self.zone.0.to_timestamp(civil).ok()?.as_microsecond()))
+            self.zone.time(civil)
         };
         let hours = self
             .hours
@@ -173,23 +167,6 @@ impl FromStr for Day {
 impl fmt::Display for Day {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&format!("{:?}", self.0).to_lowercase()[..3])
-    }
-}
-
-impl FromStr for Zone {
-    type Err = Invalid;
-
-    fn from_str(text: &str) -> Result<Self, Invalid> {
-        TimeZone::get(text.trim()).map(Self).map_err(|_| {
-            Invalid::new(format!("{} is not a time zone", quoted(text)))
-                .hint("give a name such as `Europe/Berlin` or `UTC`")
-        })
-    }
-}
-
-impl fmt::Display for Zone {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(self.0.iana_name().unwrap_or("UTC"))
     }
 }
 

@@ -236,6 +236,11 @@ impl<'a> Fields<'a> {
             "parameters" => "params",
             "replicas" | "instances" => "count",
             "tasks" | "jobs" => "steps",
+            "deadline" => "timeout",
+            "sla" => "deadline",
+            "timezone" | "time_zone" | "timeZone" | "tz" => "zone",
+            "condition" => "if",
+            "foreach" | "for_each" | "matrix" | "with_items" => "each",
             _ => return None,
         };
         self.known.contains(&ours).then_some(ours)

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use crate::container::read_kubernetes;
 use crate::read::{self, Field, Read};
-use crate::{Containers, Cpu, Invalid, Kubernetes, ManifestFile, Memory, NodeTraits, QueueRule};
+use crate::{Containers, Cpu, Invalid, Kubernetes, ManifestFile, Memory, NodeTraits, Period, QueueRule};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Settings {
@@ -44,6 +44,8 @@ pub struct Settings {
     /// Under which the gateway's sites are named.
     pub domain: Option<String>,
     pub s3: Option<S3>,
+    pub mail: Option<Mail>,
+    pub retention: Option<Retention>,
     /// Whether Spark gets class-data archives, compiled PySpark and standbys.
     pub fast_start: Option<bool>,
     /// The most JVMs that wait for a Spark task.
@@ -73,6 +75,59 @@ pub struct S3 {
     pub region: String,
     pub access_key: String,
     pub secret_key: String,
+}
+
+/// The server that notifications are mailed through.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Mail {
+    pub url: String,
+    pub from: String,
+}
+
+/// How long after a run's end each part of it is kept. `None` is for ever.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Retention {
+    pub directories: Option<Period>,
+    pub logs: Option<Period>,
+    pub runs: Option<Period>,
+}
+
+impl Default for Retention {
+    fn default() -> Self {
+        let days = |days: u64| Some(Period::seconds(days * 86_400));
+        Self { directories: days(30), logs: days(90), runs: days(400) }
+    }
+}
+
+impl Read for Retention {
+    fn read(field: &Field) -> Option<Self> {
+        let (mut fields, usual) = (field.fields()?, Self::default());
+        let read = |field: Field| if field.text()? == "forever" { None } else { Period::read(&field) };
+        let mut period = |name, usual| fields.get(name).map_or(usual, read);
+        // What is kept of a run is kept for no less than what goes first.
+        let at_most = |own: Option<Period>, longer: Option<Period>| own.into_iter().chain(longer).min();
+        let runs = period("runs", usual.runs);
+        let logs = period("logs", at_most(usual.logs, runs));
+        let directories = period("directories", at_most(usual.directories, logs));
+        fields.finish(&[]);
+        if at_most(logs, runs) != logs || at_most(directories, logs) != directories {
+            let invalid =
+                Invalid::new("`directories` cannot be kept longer than `logs`, nor `logs` than `runs`");
+            return field
+                .refuse(invalid.hint("state the longer ones too; by default they are 30d, 90d and 400d"));
+        }
+        Some(Self { directories, logs, runs })
+    }
+}
+
+impl Read for Mail {
+    fn read(field: &Field) -> Option<Self> {
+        let mut fields = field.fields()?;
+        let url = fields.required("url", "smtps://USER:PASSWORD@mail.example.com");
+        let from = fields.required("from", "neap@example.com");
+        fields.finish(&[]);
+        Some(Self { url: url?, from: from? })
+    }
 }
 
 impl Read for S3 {
@@ -130,6 +185,8 @@ impl Settings {
             http_listen: self.http_listen.or(others.http_listen),
             domain: self.domain.or(others.domain),
             s3: self.s3.or(others.s3),
+            mail: self.mail.or(others.mail),
+            retention: self.retention.or(others.retention),
             fast_start: self.fast_start.or(others.fast_start),
             standbys: self.standbys.or(others.standbys),
             is_automatic: self.is_automatic,
@@ -162,6 +219,8 @@ impl Read for Settings {
             http_listen: fields.optional("http_listen"),
             domain: fields.optional("domain"),
             s3: fields.optional("s3"),
+            mail: fields.optional("mail"),
+            retention: fields.optional("retention"),
             fast_start: fields.optional("fast_start"),
             standbys: fields.number("standbys", 0..=64),
             is_automatic: false,

@@ -14,7 +14,7 @@ pub enum State {
     Succeeded,
     Failed,
     Cancelled,
-    /// A step that it waits for did not succeed.
+    /// It was not to run: a step whose condition does not hold, or a due time that was missed.
     Skipped,
 }
 
@@ -40,6 +40,15 @@ pub enum Cause {
     Start,
     /// It exited with 0, but an output was not there to keep.
     Outputs,
+    /// It was a check of a `wait`, and found nothing.
+    #[serde(rename = "not_yet")]
+    NotYet,
+    /// Its twin succeeded first.
+    Twin,
+    /// Somebody refused their approval.
+    Rejected,
+    /// The run that it stood for did not succeed.
+    Child,
 }
 
 /// Where a piece of an attempt's log came from.

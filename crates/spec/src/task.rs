@@ -8,20 +8,46 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::container::{read_image, read_ports, read_sidecars, read_volumes};
+use crate::flow::read_locks;
 use crate::placement::read_gang;
 use crate::problem::quoted;
 use crate::read::{Field, Fields, Read};
 use crate::resources::read_named;
+use crate::retry::read_speculation;
 use crate::template::Scope;
 use crate::{
-    Count, Cpu, EnvValue, Gang, Invalid, Memory, Name, OnLost, Period, Placement, PodSettings, Port, Problem,
-    RelativePath, Sidecar, Source, Spark, SparkVersion, Volume, limits,
+    Approval, Call, Cause, Count, Cpu, Each, EnvValue, Failure, Gang, Invalid, Memory, Name, OnLost, Period,
+    Placement, PodSettings, Port, Problem, RelativePath, Sidecar, Source, Spark, SparkVersion, Speculation,
+    Volume, Wait, limits,
 };
 
 /// Fields of a task that belong to features this version lacks.
 pub(crate) const UNBUILT: &[&str] = &["sql"];
+const OF_PROCESSES: &[&str] = &[
+    "cpu",
+    "memory",
+    "gpu",
+    "resources",
+    "gang",
+    "placement",
+    "env",
+    "files",
+    "outputs",
+    "values",
+    "retry_on",
+    "fail_on",
+    "retry_memory",
+    "speculate",
+    "grace",
+    "image",
+    "volumes",
+    "ports",
+    "sidecars",
+    "pod",
+    "on_lost",
+];
 
-/// What to run, with what, and how often. It has `run` or `spark`, or else only an `image`.
+/// What to run, with what, and how often. It has one of `run`, `spark`, `wait`, `approve` and `workflow`, or only an `image`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Task {
@@ -29,6 +55,19 @@ pub struct Task {
     pub run: Option<Command>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub spark: Option<Box<Spark>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wait: Option<Box<Wait>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub approve: Option<Box<Approval>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub workflow: Option<Box<Call>>,
+    /// A copy runs for each item, which it has as `{{ item }}` and `NEAP_ITEM`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub each: Option<Box<Each>>,
+    /// How many of the tenant's tasks may hold each at once.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    #[schema(value_type = IndexMap<String, u32>)]
+    pub locks: BTreeMap<Name, u32>,
     /// How many copies run, each with its own `NEAP_INDEX`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub count: Option<u32>,
@@ -56,10 +95,21 @@ pub struct Task {
     pub values: Vec<Name>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retries: Option<u32>,
+    /// Only these failures are retried.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub retry_on: Vec<Failure>,
+    /// These never are.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub fail_on: Vec<Failure>,
+    /// After an `oom` it runs again with twice the `memory`, up to this. That spends no retry.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retry_memory: Option<Memory>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub speculate: Option<Speculation>,
     /// The wait before the first retry; it doubles for each one after.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub backoff: Option<Period>,
-    /// For each attempt, from when its process starts.
+    /// For each attempt, from when its process starts. For a `wait`, it is for all of its checks.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub timeout: Option<Period>,
     /// From SIGTERM to SIGKILL.
@@ -122,8 +172,36 @@ pub struct Caller {
 }
 
 impl Task {
+    /// A list that is worked out later counts as one.
     pub fn count(&self) -> u32 {
-        self.count.unwrap_or(1)
+        self.count.or(self.each.as_ref().map(|each| each.templates().len() as u32)).unwrap_or(1)
+    }
+
+    /// Its own, or that of its checks.
+    pub fn command(&self) -> Option<&Command> {
+        self.run.as_ref().or_else(|| self.wait.as_ref()?.run.as_ref())
+    }
+
+    /// The workflow whose runs it waits for.
+    pub fn awaited(&self) -> Option<&str> {
+        self.wait.as_ref()?.workflow.as_deref()
+    }
+
+    /// It has no process, and takes no room.
+    pub fn is_passive(&self) -> bool {
+        self.approve.is_some() || self.workflow.is_some() || self.awaited().is_some()
+    }
+
+    /// What it gets after running out of `memory`, if that is more.
+    pub fn more_memory(&self, raised: Option<Memory>) -> Option<Memory> {
+        let had = raised.or(self.memory)?;
+        Some(Memory(had.0.saturating_mul(2)).min(self.retry_memory?)).filter(|more| *more > had)
+    }
+
+    /// Whether such a failure is one that may be tried again.
+    pub fn may_retry(&self, exit_code: Option<i32>, cause: Option<Cause>) -> bool {
+        let is_among = |failures: &[Failure]| failures.iter().any(|failure| failure.is(exit_code, cause));
+        (self.retry_on.is_empty() || is_among(&self.retry_on)) && !is_among(&self.fail_on)
     }
 
     /// How many of its tasks start together with their gang. They have the lowest indexes.
@@ -165,8 +243,11 @@ impl Task {
         ) -> impl Iterator<Item = (&'static [&'static str], String, &'a str)> {
             texts.map(move |(key, text)| (field, key.to_string(), text.as_str()))
         }
-        let arguments = self.run.iter().flat_map(|command| command.templates());
-        listed(&["run"], arguments)
+        let arguments = self.command().into_iter().flat_map(|command| command.templates());
+        listed(self.command_field(), arguments)
+            .chain(listed(&["wait"], self.wait.iter().flat_map(|wait| wait.templates())))
+            .chain(listed(&["approve"], self.approve.iter().map(|approval| ("message", &approval.message))))
+            .chain(listed(&["workflow", "params"], self.workflow.iter().flat_map(|call| &call.params)))
             .chain(listed(&["env"], self.env.iter().filter_map(|(name, value)| Some((name, value.text()?)))))
             .chain(listed(
                 &["spark", "args"],
@@ -175,14 +256,24 @@ impl Task {
             .chain(listed(&["spark", "conf"], self.spark.iter().flat_map(|spark| &spark.conf)))
     }
 
+    fn command_field(&self) -> &'static [&'static str] {
+        if self.wait.is_some() { &["wait", "run"] } else { &["run"] }
+    }
+
     pub fn apply(&mut self, overrides: &Overrides) {
+        if self.is_passive() || self.wait.as_ref().is_some_and(|wait| wait.run.is_none()) {
+            return;
+        }
+        self.image = self.image.take().or(overrides.image.clone());
+        if self.wait.is_some() {
+            return;
+        }
         self.cpu = overrides.cpu.or(self.cpu);
         self.memory = overrides.memory.or(self.memory);
         self.count = overrides.count.or(self.count);
         self.retries = overrides.retries.or(self.retries);
         self.timeout = overrides.timeout.or(self.timeout);
         self.resources.extend("gpu".parse().ok().zip(overrides.gpu.map(u64::from)));
-        self.image = self.image.take().or(overrides.image.clone());
         self.resources.retain(|_, count| *count > 0);
         if let Some(spark) = &mut self.spark {
             if overrides.runtime.is_some() {
@@ -214,12 +305,47 @@ impl Task {
             ),
             ("cpu", positive(self.cpu == Some(Cpu(0)))),
             ("memory", positive(self.memory == Some(Memory(0)))),
+            (
+                "retry_memory",
+                (self.retry_memory.is_some() && self.memory.is_none())
+                    .then(|| "it is the most that `memory` grows to, so give that too".into()),
+            ),
             ("timeout", positive(self.timeout == Some(Period(0)))),
         ];
         let refuse = |(name, hint): (_, Option<_>)| {
             Some(Invalid::new(format!("`{name}` is out of range")).hint(hint?).at([name]))
         };
-        hints.into_iter().filter_map(refuse)
+        hints.into_iter().filter_map(refuse).chain(self.conflict())
+    }
+
+    /// Two fields that cannot go together.
+    fn conflict(&self) -> Option<Problem> {
+        let (gang, speculate) = (("gang", self.gang.is_some()), ("speculate", self.speculate.is_some()));
+        let (wait, each, locks) =
+            (("wait", self.wait.is_some()), ("each", self.each.is_some()), ("locks", !self.locks.is_empty()));
+        let pairs = [
+            (each, ("count", self.count.is_some())),
+            (each, gang),
+            (locks, gang),
+            (speculate, gang),
+            (speculate, locks),
+            (speculate, ("spark", self.spark.is_some())),
+            (wait, gang),
+            (wait, speculate),
+            (wait, ("retries", self.retries.is_some())),
+            (
+                wait,
+                ("image", self.image.is_some() && self.wait.as_ref().is_some_and(|wait| wait.run.is_none())),
+            ),
+            (("approve", self.approve.is_some()), ("retries", self.retries.is_some())),
+        ];
+        let ((one, _), (other, _)) =
+            pairs.into_iter().find(|((_, has_one), (_, has_other))| *has_one && *has_other)?;
+        Some(
+            Invalid::new(format!("a task cannot have both `{one}` and `{other}`"))
+                .hint("remove one of them")
+                .at([other]),
+        )
     }
 
     /// The fields that the scheduler goes by.
@@ -244,6 +370,15 @@ impl Task {
         let task = Self {
             run: fields.optional("run"),
             spark: fields.optional("spark").map(Box::new),
+            wait: fields.optional("wait").map(Box::new),
+            approve: fields.optional("approve").map(Box::new),
+            workflow: fields.optional("workflow").map(Box::new),
+            each: fields.optional("each").map(Box::new),
+            locks: read_locks(fields),
+            retry_on: fields.or_default("retry_on"),
+            fail_on: fields.or_default("fail_on"),
+            retry_memory: fields.optional("retry_memory"),
+            speculate: fields.get("speculate").and_then(|field| read_speculation(&field)),
             env: read_env(fields),
             files: fields.or_default("files"),
             outputs: fields.or_default("outputs"),
@@ -259,18 +394,33 @@ impl Task {
             on_lost: fields.optional("on_lost"),
             ..Self::read_demands(fields)
         };
-        match (fields.has("run"), fields.has("spark")) {
-            (true, true) => fields.field.note(|| {
-                Invalid::new("a task has `run` or `spark`, not both")
+        let kinds: Vec<_> = ["run", "spark", "wait", "approve", "workflow"]
+            .into_iter()
+            .filter(|kind| fields.has(kind))
+            .collect();
+        match kinds[..] {
+            [one, other, ..] => fields.field.note(|| {
+                Invalid::new(format!("a task has `{one}` or `{other}`, not both"))
                     .hint("make them two steps")
-                    .at(["spark"])
+                    .at([other])
             }),
-            (false, false) if !fields.has("sql") && !fields.has("image") => fields.field.note(|| {
+            [] if !fields.has("sql") && !fields.has("image") => fields.field.note(|| {
                 Invalid::new("there is nothing to run")
                     .hint("add `run: COMMAND` or `spark: {main: FILE}`")
                     .at::<&str>([])
             }),
+            [kind] if task.is_passive() => {
+                for field in OF_PROCESSES.iter().filter(|field| fields.has(field)) {
+                    let invalid =
+                        Invalid::new(format!("this `{kind}` has no process, and so takes no `{field}`"));
+                    fields.field.note(|| invalid.hint("remove it").at([field]));
+                }
+            }
             _ => {}
+        }
+        if !task.retry_on.is_empty() && task.retries.is_none() {
+            let invalid = Invalid::new("`retry_on` only says which failures are retried");
+            fields.field.note(|| invalid.hint("say how often with `retries`").at(["retry_on"]));
         }
         task.range_problems().chain(task.colliding_files()).for_each(|problem| fields.field.note(|| problem));
         task
@@ -289,17 +439,20 @@ impl Task {
         })
     }
 
-    pub(crate) fn template_problems<'a>(&'a self, scope: &'a Scope) -> impl Iterator<Item = Problem> {
-        let in_script = self.run.iter().flat_map(Command::scripts).filter_map(|(position, script)| {
-            Some(
-                scope
-                    .check_script(script)?
-                    .at(["run".to_string()].into_iter().chain(position.map(|at| at.to_string()))),
-            )
+    /// `outer` is what is known before it has an item.
+    pub(crate) fn template_problems<'a>(&'a self, outer: Scope<'a>) -> impl Iterator<Item = Problem> {
+        let scope = Scope { has_item: self.each.is_some(), ..outer };
+        let in_script = self.command().and_then(Command::scripts).and_then(|(position, script)| {
+            let field = self.command_field().iter().map(|part| part.to_string());
+            Some(scope.check_script(script)?.at(field.chain(position.map(|at| at.to_string()))))
         });
-        in_script.chain(self.templates().filter_map(|(field, key, text)| {
+        let items = self.each.iter().flat_map(|each| each.templates()).enumerate();
+        let in_items =
+            items.filter_map(move |(at, text)| Some(outer.check(text)?.at(["each", &at.to_string()])));
+        let in_texts = self.templates().filter_map(move |(field, key, text)| {
             Some(scope.check(text)?.at(field.iter().chain([&key.as_str()])))
-        }))
+        });
+        in_script.into_iter().chain(in_items).chain(in_texts)
     }
 }
 

@@ -1,10 +1,11 @@
 //! `{{ name }}` in arguments, `env` values and settings. Filled values are never read as templates again.
 
-use crate::Invalid;
+use crate::due::DATES;
 use crate::problem::{nearest, quoted, suggest};
+use crate::{Due, Invalid, Name, Params, Time, Workflow, condition};
 
-/// What every template may use beside the parameters. A parameter of the same name wins.
-pub const BUILT_IN: [&str; 5] = ["date", "due_time", "run_id", "index", "attempt"];
+/// What every template may use beside the parameters and the dates. A parameter of the same name wins.
+const BUILT_IN: [&str; 3] = ["run_id", "index", "attempt"];
 
 enum Piece<'a> {
     Text(&'a str),
@@ -25,17 +26,33 @@ fn pieces(mut rest: &str) -> impl Iterator<Item = Piece<'_>> {
         };
         rest = after;
         let expression = expression.trim();
-        let literal =
-            ['\'', '"'].iter().find_map(|quote| expression.strip_prefix(*quote)?.strip_suffix(*quote));
-        Some(literal.map_or(Piece::Variable(expression), Piece::Text))
+        Some(literal(expression).map_or(Piece::Variable(expression), Piece::Text))
     })
 }
 
+pub(crate) fn literal(expression: &str) -> Option<&str> {
+    ['\'', '"'].iter().find_map(|quote| expression.strip_prefix(*quote)?.strip_suffix(*quote))
+}
+
 /// The parts of `text` once it is filled, to be joined or only measured.
-pub fn fill<'a>(text: &'a str, value: impl Fn(&str) -> Option<&'a str>) -> impl Iterator<Item = &'a str> {
+pub fn fill<'a, T: From<&'a str>>(
+    text: &'a str,
+    value: impl Fn(&str) -> Option<T>,
+) -> impl Iterator<Item = T> {
     pieces(text).map(move |piece| match piece {
-        Piece::Text(text) | Piece::Unclosed(text) => text,
-        Piece::Variable(name) => value(name).unwrap_or_default(),
+        Piece::Text(text) | Piece::Unclosed(text) => text.into(),
+        Piece::Variable(name) => value(name).unwrap_or("".into()),
+    })
+}
+
+/// The position of the step that `steps.STEP.VALUE` names, and the value. That is `None` for the step's state.
+pub fn step_value<'a>(expression: &str, workflow: &'a Workflow) -> Option<(usize, Option<&'a Name>)> {
+    let rest = expression.strip_prefix("steps.")?;
+    // Either name may have dots.
+    rest.match_indices('.').take(crate::limits::NAME_CHARS).find_map(|(at, _)| {
+        let (position, _, step) = workflow.steps.get_full(&rest[..at].parse::<Name>().ok()?)?;
+        let value = step.task.values.iter().find(|name| name.as_str() == &rest[at + 1..]);
+        (value.is_some() || &rest[at + 1..] == "state").then_some((position, value))
     })
 }
 
@@ -49,34 +66,68 @@ pub fn param_variable(param: &str) -> String {
     format!("NEAP_PARAM_{}", param.to_uppercase().replace('-', "_"))
 }
 
-/// The names that a manifest's templates may use.
-pub(crate) struct Scope<'a>(pub &'a crate::Params);
+/// The names that one task's templates may use.
+#[derive(Clone, Copy)]
+pub(crate) struct Scope<'a> {
+    pub params: &'a Params,
+    /// Of a step: its workflow, and the steps in its `after`.
+    pub earlier: Option<(&'a Workflow, &'a [Name])>,
+    pub has_item: bool,
+}
 
-impl Scope<'_> {
+impl<'a> Scope<'a> {
+    pub fn of(params: &'a Params) -> Self {
+        Self { params, earlier: None, has_item: false }
+    }
+
     fn has(&self, name: &str) -> bool {
-        self.0.contains_key(name) || BUILT_IN.contains(&name)
+        self.params.contains_key(name) || BUILT_IN.contains(&name) || self.has_item && name == "item"
     }
 
     fn names(&self) -> impl Iterator<Item = &str> {
-        self.0.keys().map(String::as_str).chain(BUILT_IN)
+        self.params
+            .keys()
+            .map(String::as_str)
+            .chain(DATES)
+            .chain(BUILT_IN)
+            .chain(self.has_item.then_some("item"))
+    }
+
+    fn check_expression(&self, name: &str, last_hint: &str) -> Result<(), Invalid> {
+        let unknown = || Invalid::new(format!("unknown name {} in a template", quoted(name)));
+        match self.earlier {
+            _ if self.has(name) => Ok(()),
+            _ if let Some(date) = Due::at(Time(0)).evaluate(name) => date.map(drop),
+            Some((workflow, after)) if name.starts_with("steps.") => {
+                let hint = "write `steps.STEP.state`, or `steps.STEP.NAME` for one that the step lists under `values`";
+                let step = workflow.step(step_value(name, workflow).ok_or_else(|| unknown().hint(hint))?.0).0;
+                let early = || {
+                    Invalid::new(format!("this is known only after `{step}`"))
+                        .hint("add that step to `after`")
+                };
+                after.contains(step).then_some(()).ok_or_else(early)
+            }
+            _ if name == "item" => Err(unknown().hint("only the tasks of an `each` have an item")),
+            _ => Err(unknown().hint(match nearest(name, self.names()) {
+                Some(_) => suggest(name, self.names()),
+                None => format!("declare it under `params`, or {}; {last_hint}", suggest(name, self.names())),
+            })),
+        }
     }
 
     /// The first mistake in a text that will be filled.
     pub fn check(&self, text: &str) -> Option<Invalid> {
         let escape = "for the braces themselves write `{{ '{{' }}`";
         pieces(text).find_map(|piece| match piece {
-            Piece::Variable(name) if !self.has(name) => {
-                let hint = match nearest(name, self.names()) {
-                    Some(_) => suggest(name, self.names()),
-                    None => {
-                        format!("declare it under `params`, or {}; {escape}", suggest(name, self.names()))
-                    }
-                };
-                Some(Invalid::new(format!("unknown name {} in a template", quoted(name))).hint(hint))
-            }
+            Piece::Variable(name) => self.check_expression(name, escape).err(),
             Piece::Unclosed(_) => Some(Invalid::new("a template is not closed with `}}`").hint(escape)),
-            Piece::Text(_) | Piece::Variable(_) => None,
+            Piece::Text(_) => None,
         })
+    }
+
+    pub fn check_condition(&self, text: &str) -> Option<Invalid> {
+        let hint = "put text in quotes, and only a date's arithmetic in `{{ }}`";
+        condition::holds(text, |name| self.check_expression(name, hint).map(|()| "".into())).err()
     }
 
     /// Refuses what was meant as a template in a script. Other braces, as in `docker -f '{{.Id}}'`, may stay.
@@ -85,22 +136,21 @@ impl Scope<'_> {
             let inside = rest.split_once("}}")?.0;
             let is_spaced_word = inside.starts_with(' ') && inside.trim().starts_with(char::is_alphabetic);
             Some(inside.trim())
-                .filter(|name| self.has(name))
+                .filter(|name| self.check_expression(name, "").is_ok() || name.starts_with("steps."))
                 .or_else(|| is_spaced_word.then(|| nearest(inside.trim(), self.names()))?)
         })?;
-        let variable = match name {
-            _ if self.0.contains_key(name) => param_variable(name),
-            "date" => "NEAP_DATE".into(),
-            _ => format!("NEAP_{}", name.to_uppercase()),
+        let hint = match name {
+            _ if self.params.contains_key(name) => format!("read it as \"${}\"", param_variable(name)),
+            "interval_end" => "read it as \"$NEAP_DUE_TIME\"".into(),
+            _ if self.names().any(|known| known == name) => {
+                format!("read it as \"$NEAP_{}\"", name.to_uppercase())
+            }
+            _ => "put it under `env` and read that variable".into(),
         };
         let message = "templates never fill shell text, where a value could run as a command";
-        Some(
-            Invalid::new(message)
-                .hint(format!("read it as \"${variable}\", or give `run` a list of arguments")),
-        )
+        Some(Invalid::new(message).hint(format!("{hint}, or give `run` a list of arguments")))
     }
 }
-
 #[cfg(test)]
 mod tests {
     #[test]

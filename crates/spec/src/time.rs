@@ -1,7 +1,7 @@
 //! Instants and lengths of time. The clock itself is read only at the edges.
 
 use std::fmt;
-use std::ops::Add;
+use std::ops::{Add, Sub};
 use std::str::FromStr;
 use std::time::{Duration, SystemTime};
 
@@ -29,13 +29,39 @@ impl Time {
         Duration::from_micros((self.0 - earlier.0).max(0) as u64)
     }
 
-    /// The day in UTC, as `2027-01-02`.
-    pub fn date(self) -> String {
-        self.timestamp().strftime("%Y-%m-%d").to_string()
+    /// As `2027-01-02T08:30:00Z`.
+    pub fn plain(self) -> String {
+        format!("{:.0}", self.timestamp())
+    }
+
+    pub fn whole_seconds(self) -> Self {
+        Self(self.0 - self.0.rem_euclid(1_000_000))
+    }
+
+    pub fn just_before(self) -> Self {
+        Self(self.0 - 1)
+    }
+
+    pub fn just_after(self) -> Self {
+        Self(self.0 + 1)
     }
 
     pub fn timestamp(self) -> jiff::Timestamp {
         jiff::Timestamp::from_microsecond(self.0).unwrap_or(jiff::Timestamp::MAX)
+    }
+}
+
+impl From<jiff::Timestamp> for Time {
+    fn from(timestamp: jiff::Timestamp) -> Self {
+        Self(timestamp.as_microsecond())
+    }
+}
+
+impl Sub<Period> for Time {
+    type Output = Self;
+
+    fn sub(self, period: Period) -> Self {
+        Self(self.0.saturating_sub_unsigned(period.0.saturating_mul(1000)))
     }
 }
 
@@ -51,7 +77,7 @@ impl FromStr for Time {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
-        text.parse().map(|time: jiff::Timestamp| Self(time.as_microsecond())).map_err(|_| {
+        text.parse().map(|time: jiff::Timestamp| time.into()).map_err(|_| {
             Invalid::new(format!("{} is not a time", quoted(text))).hint("write it as `2027-01-02T08:30:00Z`")
         })
     }

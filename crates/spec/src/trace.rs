@@ -86,7 +86,7 @@ fn read_step(fields: &mut Fields) -> (Step, Vec<Period>) {
     let takes: Vec<_> = fields.required("takes", "5m").unwrap_or_default();
     let task = Task { run: Some(Command::Script(String::new())), ..Task::read_demands(fields) };
     task.range_problems().for_each(|problem| fields.field.note(|| problem));
-    (Step { after: Vec::new(), task }, if takes.is_empty() { vec![Period(0)] } else { takes })
+    (Step { task, ..Step::default() }, if takes.is_empty() { vec![Period(0)] } else { takes })
 }
 
 struct Repeat(Period, u32);
@@ -134,6 +134,7 @@ fn read_arrival(mut fields: Fields) -> Option<Arrival> {
         return field.refuse(Invalid::new("it has no step").hint("add one, or leave `steps` out"));
     }
     let workflow = Workflow {
+        routine: Default::default(),
         name: name?,
         queue,
         priority,

@@ -8,7 +8,10 @@ use crate::problem::quoted;
 use crate::read::{Field, Fields, Read};
 use crate::task::{self, argument};
 use crate::template::{Scope, param_variable};
-use crate::{EnvValue, Graph, Invalid, Name, Period, Problem, QueuePath, Task, limits, suggest};
+use crate::{
+    EnvValue, FullPath, Graph, Invalid, Name, Period, Problem, QueuePath, Routine, Task, When, limits,
+    suggest,
+};
 
 /// Each parameter's default, or nothing if a run must give it.
 pub type Params = IndexMap<String, Option<String>>;
@@ -25,6 +28,8 @@ pub struct Job {
     #[schema(value_type = IndexMap<String, Option<String>>)]
     pub params: Params,
     #[serde(flatten)]
+    pub routine: Routine,
+    #[serde(flatten)]
     pub task: Task,
 }
 
@@ -39,6 +44,8 @@ pub struct Workflow {
     #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
     #[schema(value_type = IndexMap<String, Option<String>>)]
     pub params: Params,
+    #[serde(flatten)]
+    pub routine: Routine,
     /// For every step; a step's own `env` wins.
     #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
     pub env: IndexMap<String, EnvValue>,
@@ -51,17 +58,25 @@ pub struct Workflow {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Step {
-    /// The steps that must succeed first.
+    /// The steps that must end first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub after: Vec<Name>,
+    #[serde(default, skip_serializing_if = "crate::queue::is_default")]
+    pub when: When,
+    /// It is skipped unless this holds.
+    #[serde(rename = "if", default, skip_serializing_if = "Option::is_none")]
+    pub condition: Option<String>,
+    /// Its failure fails neither the run nor the steps after it.
+    #[serde(default, skip_serializing_if = "crate::queue::is_default")]
+    pub allow_failure: bool,
     #[serde(flatten)]
     pub task: Task,
 }
 
 impl From<Job> for Workflow {
-    fn from(Job { name, queue, priority, params, task }: Job) -> Self {
-        let steps = [(name.clone(), Step { after: Vec::new(), task })].into();
-        Self { name, queue, priority, params, env: IndexMap::new(), timeout: None, steps }
+    fn from(Job { name, queue, priority, params, routine, task }: Job) -> Self {
+        let steps = [(name.clone(), Step { task, ..Step::default() })].into();
+        Self { name, queue, priority, params, routine, env: IndexMap::new(), timeout: None, steps }
     }
 }
 
@@ -70,7 +85,21 @@ fn read_name(fields: &mut Fields) -> Option<Name> {
     fields.required("name", "nightly").or_else(|| "unnamed".parse().ok())
 }
 
+/// Nobody is there to give a parameter when a schedule starts a run.
+fn unattended_problem(routine: &Routine, params: &Params) -> Option<Problem> {
+    let (name, _) = params.iter().find(|(_, default)| routine.schedule.is_some() && default.is_none())?;
+    Some(
+        Invalid::new(format!("a scheduled run would have no `{name}`"))
+            .hint("give it a default")
+            .at(["params", name]),
+    )
+}
+
 impl Job {
+    pub fn new(name: Name, queue: QueuePath, task: Task) -> Self {
+        Self { name, queue, priority: 0, params: Params::new(), routine: Routine::default(), task }
+    }
+
     pub(crate) fn read_from(mut fields: Fields) -> Option<Self> {
         let field = fields.field;
         let job = Self {
@@ -78,11 +107,13 @@ impl Job {
             queue: fields.or_default("queue"),
             priority: read_priority(&mut fields),
             params: read_params(&mut fields),
+            routine: Routine::read_from(&mut fields),
             task: Task::read_from(&mut fields),
         };
-        fields.finish(&[task::UNBUILT, &["schedule"]].concat());
+        fields.finish(task::UNBUILT);
         job.task
-            .template_problems(&Scope(&job.params))
+            .template_problems(Scope::of(&job.params))
+            .chain(unattended_problem(&job.routine, &job.params))
             .take(limits::PROBLEMS)
             .for_each(|problem| field.note(|| problem));
         Some(job)
@@ -90,6 +121,11 @@ impl Job {
 }
 
 impl Workflow {
+    pub fn empty(FullPath { queue, name }: FullPath) -> Self {
+        let (priority, params, routine, env, timeout, steps) = Default::default();
+        Self { name, queue, priority, params, routine, env, timeout, steps }
+    }
+
     pub(crate) fn read_from(mut fields: Fields) -> Option<Self> {
         let field = fields.field;
         let workflow = Self {
@@ -97,28 +133,32 @@ impl Workflow {
             queue: fields.or_default("queue"),
             priority: read_priority(&mut fields),
             params: read_params(&mut fields),
+            routine: Routine::read_from(&mut fields),
             env: task::read_env(&mut fields),
             timeout: fields.optional("timeout"),
             steps: read_steps(&mut fields),
         };
-        fields.finish(&["schedule"]);
+        fields.finish(&[]);
 
         if workflow.gangs().iter().any(|gang| gang.len() > limits::GANG_STEPS) {
             let invalid = Invalid::new(format!("a gang may have {} steps", limits::GANG_STEPS));
             return field.refuse(invalid.hint("give like tasks one step, with `count`"));
         }
-        let scope = Scope(&workflow.params);
+        let scope = Scope::of(&workflow.params);
         let in_env = workflow
             .env
             .iter()
             .filter_map(|(name, value)| Some(scope.check(value.text()?)?.at(["env", name])));
         let in_steps = workflow.steps.iter().flat_map(|(name, step)| {
-            step.task
-                .template_problems(&scope)
-                .map(move |problem| problem.under(&["steps".into(), name.to_string()]))
+            let scope = Scope { earlier: Some((&workflow, &step.after)), ..scope };
+            let in_condition =
+                step.condition.as_ref().and_then(|text| Some(scope.check_condition(text)?.at(["if"])));
+            let problems = step.task.template_problems(scope).chain(in_condition).chain(step.flow_problem());
+            problems.map(move |problem| problem.under(&["steps".into(), name.to_string()]))
         });
         let problems =
             Graph::problems(&workflow).chain(workflow.range_problem()).chain(in_env).chain(in_steps);
+        let problems = problems.chain(unattended_problem(&workflow.routine, &workflow.params));
         problems.take(limits::PROBLEMS).for_each(|problem| field.note(|| problem));
         Some(workflow)
     }
@@ -248,12 +288,36 @@ fn read_steps(fields: &mut Fields) -> IndexMap<Name, Step> {
     fields.get("steps").and_then(read).unwrap_or_default()
 }
 
+impl Step {
+    fn flow_problem(&self) -> Option<Problem> {
+        let is_shared = self.task.gang.as_ref().is_some_and(|gang| gang.name.is_some());
+        let (field, message, hint) = match () {
+            _ if self.when != When::Success && self.after.is_empty() => {
+                ("when", "`when` is about the steps in `after`, and there are none", "list them")
+            }
+            _ if is_shared && (self.when != When::Success || self.condition.is_some()) => (
+                "gang",
+                "the steps of one gang all run, or none does",
+                "put `if` or `when` on a step before them",
+            ),
+            _ => return None,
+        };
+        Some(Invalid::new(message).hint(hint).at([field]))
+    }
+}
+
 /// A refused step still exists, so that those after it are not reported as well.
 impl Read for Step {
     fn read(field: &Field) -> Option<Self> {
         let Some(mut fields) = field.fields() else { return Some(Self::default()) };
-        let step = Self { after: fields.or_default("after"), task: Task::read_from(&mut fields) };
-        fields.finish(&[task::UNBUILT, &["when"]].concat());
+        let step = Self {
+            after: fields.or_default("after"),
+            when: fields.or_default("when"),
+            condition: fields.optional("if"),
+            allow_failure: fields.or_default("allow_failure"),
+            task: Task::read_from(&mut fields),
+        };
+        fields.finish(task::UNBUILT);
         Some(step)
     }
 }

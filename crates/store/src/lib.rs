@@ -7,6 +7,7 @@ mod copy;
 mod migrate;
 mod postgres;
 mod read;
+mod retention;
 mod sql;
 mod sqlite;
 mod tenancy;

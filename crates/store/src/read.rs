@@ -3,10 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use neap_model::{Attempt, Plan, Run, RunHistory, Snapshot};
-use neap_spec::{Name, Period, QueuePath, RunId, State};
-use serde::Deserialize;
-use serde::de::value::StrDeserializer;
+use neap_model::{Attempt, Definition, Notice, Plan, Run, RunHistory, Snapshot};
+use neap_spec::{FullPath, Name, Period, QueuePath, RunId, State, Time};
 
 use crate::conditions::Conditions;
 use crate::sql::Value::{self, Number, Text};
@@ -37,6 +35,7 @@ impl Store {
             Ok(Snapshot {
                 queues: store.records("SELECT record FROM queues ORDER BY path", &[])?,
                 definitions: store.records("SELECT record FROM definitions ORDER BY path", &[])?,
+                cursors: store.records("SELECT record FROM cursors ORDER BY path", &[])?,
                 pools: store.records("SELECT record FROM pools ORDER BY path", &[])?,
                 runtimes: store.records("SELECT record FROM runtimes ORDER BY path", &[])?,
                 clusters: store.records("SELECT record FROM clusters ORDER BY path", &[])?,
@@ -89,15 +88,13 @@ impl Store {
         let histories = self.rows(&query, values, |row| {
             let (run, plan): (Run, Arc<Plan>) =
                 (serde_json::from_str(row.text(0)?)?, serde_json::from_str(row.text(1)?)?);
-            let steps = vec![State::Waiting; plan.workflow.steps.len()];
-            Ok((run.id.0 as i64, RunHistory { run, plan, steps, attempts: Vec::new() }))
+            Ok((run.id.0 as i64, RunHistory::new(run, plan)))
         })?;
         let mut histories = BTreeMap::from_iter(histories);
-        let query = format!("SELECT run, step, state FROM steps WHERE run {condition}");
+        let query = format!("SELECT run, step, record FROM steps WHERE run {condition}");
         self.connection.query(&query, values, &mut |row| {
             if let Some(history) = histories.get_mut(&row.number(0)?) {
-                history.steps[row.number(1)? as usize] =
-                    State::deserialize(StrDeserializer::<serde_json::Error>::new(row.text(2)?))?;
+                history.steps[row.number(1)? as usize] = serde_json::from_str(row.text(2)?)?;
             }
             Ok(())
         })?;
@@ -109,6 +106,26 @@ impl Store {
             Ok(())
         })?;
         Ok(histories.into_values().collect())
+    }
+
+    /// Of a job or workflow, those for the due times from `first` to `last`.
+    pub fn runs_due(&mut self, path: &FullPath, first: Time, last: Time) -> Result<Vec<Run>> {
+        self.records(
+            "SELECT record FROM runs WHERE name = $1 AND due BETWEEN $2 AND $3 AND queue = $4",
+            &[Text(path.name.as_str()), Number(first.0), Number(last.0), Text(path.queue.as_str())],
+        )
+    }
+
+    /// The oldest first.
+    pub fn versions(&mut self, path: &FullPath) -> Result<Vec<Definition>> {
+        self.records(
+            "SELECT record FROM versions WHERE path = $1 ORDER BY version",
+            &[Text(&path.to_string())],
+        )
+    }
+
+    pub fn notices(&mut self) -> Result<Vec<Notice>> {
+        self.records("SELECT record FROM notices", &[])
     }
 
     pub fn plan(&mut self, run: RunId) -> Result<Option<Arc<Plan>>> {

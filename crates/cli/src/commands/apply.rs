@@ -4,8 +4,9 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use neap_api::{Action, Applied, ApplyRequest, Document};
+use neap_spec::Name;
 
-use crate::arguments::{Format, Kind};
+use crate::arguments::{Apply, Format, Kind};
 use crate::connection::Connection;
 use crate::exit::{Status, bad_input};
 use crate::manifests::{Loaded, Manifests, refuse_problems};
@@ -27,8 +28,17 @@ pub fn check(paths: &[PathBuf], format: Format) -> Result<Status> {
     Ok(if problems.is_empty() { Status::Done } else { Status::BadInput })
 }
 
-pub async fn apply(paths: &[PathBuf], dry_run: bool, format: Format) -> Result<Status> {
-    let mut manifests = Manifests::load(paths)?;
+pub async fn apply(Apply { files, dry_run, prune, set }: Apply, format: Format) -> Result<Status> {
+    let folder = if let [folder] = &files[..] {
+        folder.canonicalize().ok().filter(|path| path.is_dir())
+    } else {
+        None
+    };
+    let set = set.or_else(|| Some(Name::like(&folder?.file_name()?.to_string_lossy())));
+    if prune && set.is_none() {
+        return Err(bad_input("--prune must know what these belong to: give one folder, or --set NAME"));
+    }
+    let mut manifests = Manifests::load(&files)?;
     manifests.accept()?;
     let mut documents = Vec::new();
     for loaded in &manifests.files {
@@ -40,7 +50,7 @@ pub async fn apply(paths: &[PathBuf], dry_run: bool, format: Format) -> Result<S
     let connection = Connection::open()?;
     manifests.uploader.upload(&connection.client).await?;
     let sent: Vec<_> = manifests.all().map(|(origin, _)| origin).collect();
-    let applied = connection.client.post("apply", &ApplyRequest { documents, dry_run }).await;
+    let applied = connection.client.post("apply", &ApplyRequest { documents, dry_run, set, prune }).await;
     let applied: Vec<Applied> = applied.map_err(|error| manifests.locate(error, &sent))?;
     terminal::report(format, &applied, |applied| applied.iter().map(|one| describe(one, dry_run)).collect())
 }

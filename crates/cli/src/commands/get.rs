@@ -85,20 +85,24 @@ async fn list_runs(connection: &Connection, get: Get, format: Format) -> Result<
     let has_more = runs.len() > most;
     runs.truncate(most);
     let row = |run: &Run| {
-        let (took, waiting) =
-            (elapsed(run.started_at, run.ended_at), run.waiting.clone().unwrap_or_default());
+        let (took, waiting) = (
+            elapsed(run.started_at, run.ended_at),
+            run.waiting.clone().or(run.note.clone()).unwrap_or_default(),
+        );
         [
             run.id.to_string(),
             run.name.to_string(),
             run.queue.to_string(),
             coloured(run.state),
             local_time(run.created_at),
+            run.due_time.map(local_time).unwrap_or_default(),
             took,
             waiting,
         ]
     };
     report(format, &runs, |runs| {
-        table(["ID", "NAME", "QUEUE", "STATE", "SUBMITTED", "TOOK", ""], runs.iter().map(row))
+        let due = if runs.iter().any(|run| run.due_time.is_some()) { "DUE" } else { "" };
+        table(["ID", "NAME", "QUEUE", "STATE", "SUBMITTED", due, "TOOK", ""], runs.iter().map(row))
     })?;
     if has_more && get.limit.is_none() {
         terminal::note(format!("these are the latest {most}; for more, use --limit"));
@@ -111,8 +115,16 @@ fn run_text(run: &Run, connection: &Connection) -> String {
         ("run", format!("{} {}/{}", run.id, run.queue, run.name)),
         (
             "state",
-            [coloured(run.state)].into_iter().chain(run.waiting.clone()).collect::<Vec<_>>().join(": "),
+            [coloured(run.state)]
+                .into_iter()
+                .chain(run.waiting.clone())
+                .chain(run.note.clone())
+                .collect::<Vec<_>>()
+                .join(": "),
         ),
+        ("version", run.version.map(|version| version.to_string()).unwrap_or_default()),
+        ("step of", run.parent.map(|parent| parent.to_string()).unwrap_or_default()),
+        ("due", run.due_time.map(local_time).unwrap_or_default()),
         ("submitted", local_time(run.created_at)),
         ("took", elapsed(run.started_at, run.ended_at)),
         (
@@ -125,25 +137,30 @@ fn run_text(run: &Run, connection: &Connection) -> String {
         ("params", run.params.iter().map(|(name, value)| format!("{name}={value} ")).collect()),
     ];
     let row = |step: &Step| {
-        let done = step.attempts.iter().filter(|attempt| attempt.state == State::Succeeded).count();
-        let start = step.attempts.iter().map(|attempt| attempt.started_at).min();
-        let end = step
-            .attempts
-            .iter()
-            .filter_map(|attempt| attempt.ended_at)
-            .max()
-            .filter(|_| step.state.has_ended());
-        let failure = step
-            .attempts
-            .iter()
-            .rfind(|attempt| attempt.state == State::Failed && step.state != State::Succeeded);
-        let directory = connection.home.as_ref().zip(step.attempts.last().filter(|_| step.count == 1));
+        let counting = || step.attempts.iter().filter(|attempt| !attempt.superseded);
+        let done = counting().filter(|attempt| attempt.state == State::Succeeded).count();
+        let start = counting().map(|attempt| attempt.started_at).min();
+        let end = counting().filter_map(|attempt| attempt.ended_at).max().filter(|_| step.state.has_ended());
+        let failure =
+            counting().rfind(|attempt| attempt.state == State::Failed && step.state != State::Succeeded);
+        let directory = connection.home.as_ref().zip(counting().next_back().filter(|_| step.count == 1));
         let directory = directory
             .map(|(home, attempt)| home.task_directory(run.id, attempt.serial))
             .filter(|path| path.exists());
         let notes = failure
             .map(|attempt| attempt.verdict())
+            .or(step.note.clone())
             .into_iter()
+            .chain(counting().filter(|_| step.count == 1).flat_map(|attempt| &attempt.values).map(
+                |(name, value)| {
+                    format!("{name}={}", console::truncate_str(&value.replace('\n', ", "), 40, "…"))
+                },
+            ))
+            .chain(
+                Some(listed(counting().filter_map(|attempt| attempt.child).take(10)))
+                    .filter(|runs| !runs.is_empty())
+                    .map(|runs| format!("as {runs}")),
+            )
             .chain((!step.executors.is_empty()).then(|| {
                 let running = step.executors.iter().filter(|executor| !executor.state.has_ended()).count();
                 format!("{running} of {} executors running", step.executors.len())
@@ -327,9 +344,11 @@ fn definition_table(definitions: &[Definition]) -> String {
             steps,
             one.version.to_string(),
             local_time(one.applied_at),
+            one.manifest.schedule().map(ToString::to_string).unwrap_or_default(),
+            if one.paused { "paused".into() } else { one.next_due_time.map(local_time).unwrap_or_default() },
         ]
     };
-    table(["NAME", "QUEUE", "STEPS", "VERSION", "APPLIED"], definitions.iter().map(row))
+    table(["NAME", "QUEUE", "STEPS", "VERSION", "APPLIED", "SCHEDULE", "NEXT"], definitions.iter().map(row))
 }
 
 /// It can be applied again as it is.

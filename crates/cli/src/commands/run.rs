@@ -12,7 +12,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use crate::arguments::{self, Format};
 use crate::connection::{Connection, is_local_owner};
 use crate::exit::{Status, bad_input, is_broken_pipe};
-use crate::manifests::{Manifests, Origin};
+use crate::manifests::{Manifests, Origin, has_manifests_ending};
 use crate::progress::{Display, Showing};
 use crate::terminal::{self, table};
 
@@ -36,7 +36,8 @@ pub async fn run(arguments: arguments::Run, format: Format) -> Result<Status> {
             cluster: arguments.cluster.clone(),
         },
         caller: caller(!arguments.command.is_empty())?,
-        key: Some(new_key()?),
+        key: Some(arguments.key.clone().map_or_else(new_key, Ok)?),
+        due: arguments.due,
         ..Submission::default()
     };
     let mut file = None;
@@ -85,10 +86,9 @@ pub fn new_key() -> Result<String> {
     Ok(format!("{:016x}{:016x}", random()?, random()?))
 }
 
-fn is_file(target: &str) -> bool {
+pub fn is_file(target: &str) -> bool {
     let path = Path::new(target);
-    let is_manifest = [".yaml", ".yml", ".json"].iter().any(|ending| target.to_lowercase().ends_with(ending));
-    target == "-" || is_manifest || (path.exists() && !path.is_dir())
+    target == "-" || has_manifests_ending(target) || (path.exists() && !path.is_dir())
 }
 
 /// A command runs as it would in this shell. A manifest takes only the way to the user's tools.
@@ -132,6 +132,7 @@ fn command_job(arguments: &arguments::Run) -> Result<Manifest> {
         name: arguments.name.clone().or(program).map_or_else(|| "command".parse(), Ok)?,
         queue: Default::default(),
         priority: 0,
+        routine: Default::default(),
         params: arguments.params.iter().map(|(name, _)| (name.clone(), None)).collect(),
         task: Task {
             run: Some(Command::Arguments(words.iter().enumerate().map(verbatim).collect())),

@@ -61,13 +61,14 @@ pub async fn why(run: &str, format: Format) -> Result<Status> {
     let connection = Connection::open()?;
     let why: Why = connection.client.get(&format!("runs/{}/why", connection.find_run(run).await?)).await?;
     terminal::report(format, &why, |why| {
-        let verb = if why.state.has_ended() && why.state != State::Cancelled { "has" } else { "is" };
+        let verb = if matches!(why.state, State::Succeeded | State::Failed) { "has" } else { "is" };
+        let note = why.note.as_ref().map(|note| format!(": {note}")).unwrap_or_default();
         let nothing = if why.reasons.is_empty() && !why.state.has_ended() {
             ", and none of its tasks waits"
         } else {
             ""
         };
-        format!("{} {verb} {}{nothing}\n{}", why.id, coloured(why.state), reasons_text(&why.reasons))
+        format!("{} {verb} {}{note}{nothing}\n{}", why.id, coloured(why.state), reasons_text(&why.reasons))
     })
 }
 

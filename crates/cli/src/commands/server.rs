@@ -84,15 +84,20 @@ pub async fn stop(all: bool, format: Format) -> Result<Status> {
             });
         }
     }
+    let info = shut_down(all).await?;
+    let tasks = if all { "every run was cancelled" } else { "any tasks run on" };
+    terminal::report(format, &json!({"stopped": true, "pid": info.pid}), |_| {
+        format!("the server has stopped; {tasks}\n")
+    })
+}
+
+pub async fn shut_down(all: bool) -> Result<Info> {
     let connection = Connection::open()?;
     let info: Info = connection.client.post("server/stop", &StopRequest { all }).await?;
     if connection.home.is_some() {
         neap_local::wait_for_exit(info.pid, Duration::from_secs(30))?;
     }
-    let tasks = if all { "every run was cancelled" } else { "any tasks run on" };
-    terminal::report(format, &json!({"stopped": true, "pid": info.pid}), |_| {
-        format!("the server has stopped; {tasks}\n")
-    })
+    Ok(info)
 }
 
 pub fn move_home(database: Option<String>, config: Option<PathBuf>, format: Format) -> Result<Status> {

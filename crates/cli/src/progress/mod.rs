@@ -68,7 +68,7 @@ impl<'a> Display<'a> {
         let screen = Some(Term::buffered_stderr())
             .filter(|term| term.is_term() && std::env::var("TERM").is_ok_and(|kind| kind != "dumb"));
         if screen.is_none() {
-            tracker.opening_lines().iter().for_each(terminal::note);
+            tracker.opening_lines().iter().for_each(|line| terminal::note(terminal::defused(line)));
         }
         let is_yielding = with_output && tracker.is_one_task();
         let (lines_drawn, drawn_at, pending) = (0, Instant::now(), Vec::new());
@@ -117,7 +117,7 @@ impl<'a> Display<'a> {
         let is_retry = matches!(&event, Event::Attempt { attempt, .. } if attempt.retry_at.is_some());
         let line = self.tracker.update(&event).filter(|_| self.screen.is_none() || is_retry);
         self.transcript.add(event, |piece| queue(&mut self.pending, self.format, &piece));
-        self.pending.extend(line.map(|line| (false, format!("{line}\n").into())));
+        self.pending.extend(line.map(|line| (false, format!("{}\n", terminal::defused(&line)).into())));
     }
 
     /// On another thread, so that Ctrl-C is heard while a pager is not reading.
@@ -156,7 +156,9 @@ impl<'a> Display<'a> {
     fn draw(&mut self) -> io::Result<()> {
         self.drawn_at = Instant::now();
         let Some(mut screen) = self.screen.as_ref() else { return Ok(()) };
-        let is_running = !self.tracker.steps[0].live.is_empty() && self.tracker.preparing(0).is_none();
+        let is_running = self.tracker.steps.first().is_some_and(|step| !step.live.is_empty())
+            && self.tracker.run.waiting.is_none()
+            && self.tracker.preparing(0).is_none();
         if !(self.is_yielding && (is_running || self.is_mid_line || self.tracker.run.state.has_ended())) {
             let (height, width) = screen.size();
             for line in tree::draw(&self.tracker, usize::from(height).saturating_sub(2).min(30)) {

@@ -12,6 +12,8 @@ pub struct Tracker {
     pub run: Run,
     pub steps: Vec<Step>,
     positions: HashMap<Name, usize>,
+    /// The latest reason for waiting that has had its line.
+    told: Option<String>,
     /// What is being prepared for each attempt that has no process yet, by serial.
     preparing: BTreeMap<u32, (usize, Progress)>,
 }
@@ -19,6 +21,7 @@ pub struct Tracker {
 pub struct Step {
     pub name: Name,
     pub state: State,
+    pub note: Option<String>,
     pub after: Vec<usize>,
     pub count: u32,
     /// Serials.
@@ -39,6 +42,7 @@ impl Tracker {
             let mut tracked = Step {
                 name: step.name,
                 state: step.state,
+                note: step.note,
                 after: step.after.iter().filter_map(|name| positions.get(name).copied()).collect(),
                 count: step.count,
                 live: Vec::new(),
@@ -51,7 +55,13 @@ impl Tracker {
             step.attempts.iter().for_each(|attempt| tracked.count_in(attempt));
             tracked
         };
-        Self { run, steps: steps.into_iter().map(track).collect(), positions, preparing: BTreeMap::new() }
+        Self {
+            told: run.waiting.clone(),
+            run,
+            steps: steps.into_iter().map(track).collect(),
+            positions,
+            preparing: BTreeMap::new(),
+        }
     }
 
     pub fn is_one_task(&self) -> bool {
@@ -82,18 +92,26 @@ impl Tracker {
             Event::Run { run } if run.steps.is_empty() => self.run = (**run).clone(),
             Event::Run { run } => *self = Self::new((**run).clone()),
             Event::Waiting { reason } => {
-                let is_new = self.run.waiting.replace(reason.clone()).as_ref() != Some(reason);
+                self.run.waiting = Some(reason.clone());
+                let is_new = self.told.replace(reason.clone()).as_ref() != Some(reason);
                 let is_told = self.steps.iter().any(|step| step.retry_at().is_some());
                 return (is_new && !is_told).then(|| format!("{} waiting: {reason}", self.run.id));
             }
-            Event::Step { step, state, .. } => {
+            Event::Step { step, state, count, note, .. } => {
                 let subject = self.subject(step);
                 let has_several = self.steps.len() > 1;
                 let step = &mut self.steps[*self.positions.get(step)?];
+                (step.count, step.note) = (count.unwrap_or(step.count), note.clone());
+                // Only a retry by hand takes a step back.
+                if step.state.has_ended() && *state == State::Waiting {
+                    (step.state, step.failed, step.last_failure) = (State::Waiting, 0, None);
+                }
                 if step.state < *state && !step.state.has_ended() {
                     step.state = *state;
-                    return has_several
-                        .then(|| format!("{subject} {}", outcome(*state, step.started_at, step.ended_at)));
+                    let note = note.as_ref().map(|note| format!(": {note}")).unwrap_or_default();
+                    return has_several.then(|| {
+                        format!("{subject} {}{note}", outcome(*state, step.started_at, step.ended_at))
+                    });
                 }
             }
             Event::Attempt { attempt, .. } if attempt.executor.is_some() => {
@@ -111,8 +129,9 @@ impl Tracker {
                 let subject = self.subject(&attempt.step);
                 let step = &mut self.steps[*self.positions.get(&attempt.step)?];
                 step.count_in(attempt);
-                let is_worth_telling =
-                    attempt.state == State::Failed && (attempt.retry_at.is_some() || step.count > 1);
+                let is_worth_telling = attempt.state == State::Failed
+                    && !attempt.superseded
+                    && (attempt.retry_at.is_some() || step.count > 1);
                 return is_worth_telling.then(|| format!("{subject} {}", step.failure(attempt)));
             }
             Event::Preparing { serial, progress } => {
@@ -134,7 +153,9 @@ impl Tracker {
         let mut verdict = format!("{id} {}", outcome(*state, *started_at, *ended_at));
         let failed = self.steps.iter().filter(|step| step.state == State::Failed);
         let mut failures = failed.filter_map(|step| Some((step, step.last_failure.as_ref()?))).take(NAMED);
-        if *state == State::Failed && cause.is_some() {
+        if let Some(note) = &self.run.note {
+            verdict += &format!(": {note}");
+        } else if *state == State::Failed && cause.is_some() {
             verdict += ": the workflow's timeout has passed";
         } else if self.is_one_task()
             && let Some((_, attempt)) = failures.next()
@@ -151,7 +172,12 @@ impl Tracker {
                 attempt.verdict()
             ),
         });
-        [verdict].into_iter().chain(failures).collect()
+        let undecided =
+            self.steps.iter().filter(|step| step.state == State::Failed && step.last_failure.is_none());
+        let undecided = undecided
+            .filter_map(|step| Some(format!("  {}: {}", step.name, step.note.as_ref()?)))
+            .take(NAMED);
+        [verdict].into_iter().chain(failures).chain(undecided).collect()
     }
 }
 
@@ -168,6 +194,9 @@ fn outcome(state: State, start: Option<Time>, end: Option<Time>) -> String {
 impl Step {
     fn count_in(&mut self, attempt: &Attempt) {
         self.live.retain(|serial| *serial != attempt.serial);
+        if attempt.superseded {
+            return;
+        }
         self.started_at =
             Some(self.started_at.map_or(attempt.started_at, |earlier| earlier.min(attempt.started_at)));
         self.ended_at = self.ended_at.max(attempt.ended_at);

@@ -79,8 +79,9 @@ fn detail(tracker: &Tracker, position: usize, step: &Step) -> String {
         });
         return format!("{}{}", progress.activity, bytes.unwrap_or_default());
     }
-    let failure =
-        step.last_failure.as_ref().map(|attempt| defused(&attempt.verdict()).replace(['\n', '\r'], " "));
+    let one_line = |text: &String| defused(text).replace(['\n', '\r'], " ");
+    let failure = step.last_failure.as_ref().map(|attempt| one_line(&attempt.verdict()));
+    let waiting = tracker.run.waiting.as_ref().map(one_line);
     let open = step
         .after
         .iter()
@@ -89,7 +90,9 @@ fn detail(tracker: &Tracker, position: usize, step: &Step) -> String {
     let open: Vec<_> = open.take(8).map(|earlier| earlier.name.as_str()).collect();
     match (step.state, step.retry_at()) {
         (State::Waiting, _) if !open.is_empty() => dim(format!("after {}", open.join(", "))),
-        (State::Waiting, _) => tracker.run.waiting.clone().unwrap_or("waiting for room".into()),
+        (State::Waiting, _) => waiting.unwrap_or("waiting".into()),
+        _ if let Some(note) = &step.note => dim(one_line(note)),
+        (State::Running, None) if waiting.is_some() => waiting.unwrap_or_default(),
         (State::Cancelled | State::Skipped, _) => dim(step.state),
         _ if step.count > 1 => {
             let notes = [(step.live.len(), "running"), (step.failed as usize, "failed")];

@@ -20,6 +20,15 @@ fn expectation(route: &str, digest: &str) -> (u16, Option<Value>) {
     match route {
         "GET runs" | "GET queues" | "GET jobs" | "GET workflows" | "GET secrets" | "GET tokens"
         | "GET audit" | "GET me" | "GET pools" | "GET info" | "GET runtimes" | "GET clusters" => (200, None),
+        "GET schedules" => (200, None),
+        "GET schedules/{path}" | "GET versions/{path}" | "GET diff/{path}" => (404, None),
+        "POST schedules/{path}" => (404, Some(json!({"paused": true}))),
+        "POST runs/{id}/retry" | "POST runs/{id}/approve" => (404, Some(json!({}))),
+        "POST runs/{id}/mark" => (404, Some(json!({"step": "a", "mark": "done"}))),
+        "POST rollback" => (404, Some(json!({"name": "hidden/hidden-job"}))),
+        "POST backfills" | "POST backfills/cancel" => {
+            (404, Some(json!({"name": "hidden/hidden-job", "from": "2027-01-01", "to": "2027-01-01"})))
+        }
         "POST blobs/missing" => (200, Some(json!([digest]))),
         "PUT blobs/{digest}" => (400, Some(json!("other content"))),
         "POST runs" | "POST runs/preview" => (403, Some(json!({"manifest": theirs}))),
@@ -68,7 +77,7 @@ fn every_route_refuses_strangers_and_treats_another_tenants_things_as_missing() 
         let (hidden, other) = (neap.tenant("hidden", "nobody", ""), neap.tenant("other", "daemon", ""));
         hidden.call_with_input("secret set hidden-secret", "value").expect(0);
         hidden.write("hidden.txt", "hidden text");
-        hidden.apply("{kind: Job, name: hidden-job, run: cat hidden.txt, files: hidden.txt}\n---\n{kind: Workflow, name: hidden-flow, steps: {a: {run: 'true'}}}").expect(0);
+        hidden.apply("{kind: Job, name: hidden-job, schedule: {every: 1d, end: 2027-01-01}, run: cat hidden.txt, files: hidden.txt}\n---\n{kind: Workflow, name: hidden-flow, steps: {a: {run: 'true'}}}").expect(0);
         assert_eq!(hidden.ok("run hidden-job"), "hidden text");
         let token = hidden.json("token list")[0]["id"].as_str().unwrap().to_string();
         let digest = neap_blobs::digest_of("hidden text").to_string();
@@ -84,7 +93,9 @@ fn every_route_refuses_strangers_and_treats_another_tenants_things_as_missing() 
             let route = format!("{method} {}", template.strip_prefix("/api/v1/").unwrap());
             let (real, unreal) = match template.split('/').nth(3).unwrap() {
                 "runs" => ("r1", "r9".to_string()),
-                "jobs" => ("hidden/hidden-job", "unreal/unreal-job".into()),
+                "jobs" | "schedules" | "versions" | "diff" | "rollback" | "backfills" => {
+                    ("hidden/hidden-job", "unreal/unreal-job".into())
+                }
                 "workflows" => ("hidden/hidden-flow", "unreal/unreal-flow".into()),
                 "secrets" => ("hidden/hidden-secret", "unreal/unreal-secret".into()),
                 "tokens" => (token.as_str(), "0".repeat(12)),

@@ -44,7 +44,7 @@ fn check_accounts(rig: &Rig) {
 
 fn check_history(rig: &Rig, run: RunId) {
     let history = rig.history(run);
-    assert!(history.run.state.has_ended() && history.steps.iter().all(|step| step.has_ended()));
+    assert!(history.run.state.has_ended() && history.steps.iter().all(|step| step.state.has_ended()));
     for (position, step) in history.plan.workflow.steps.values().enumerate() {
         let attempts: Vec<_> = history.attempts.iter().filter(|attempt| attempt.step == position).collect();
         let mut succeeded: Vec<_> =
@@ -57,7 +57,7 @@ fn check_history(rig: &Rig, run: RunId) {
         let last_try =
             |index| attempts.iter().rfind(|attempt| attempt.index == index).map(|attempt| attempt.state());
         assert_eq!(
-            history.steps[position] == State::Succeeded,
+            history.steps[position].state == State::Succeeded,
             (0..step.task.count()).all(|index| last_try(index) == Some(State::Succeeded))
         );
         // Only its own failures spend a task's retries.
@@ -66,14 +66,17 @@ fn check_history(rig: &Rig, run: RunId) {
                 && !matches!(attempt.ending().unwrap().cause, Some(Cause::Lost | Cause::Preempted))
         };
         let has_spent_all = attempts.iter().filter(is_own).count() as u32 > step.task.retries.unwrap();
-        assert!(history.steps[position] != State::Failed || has_spent_all || history.run.stop.is_some());
+        assert!(
+            history.steps[position].state != State::Failed || has_spent_all || history.run.stop.is_some()
+        );
         assert!(
             attempts
                 .iter()
                 .all(|one| one.number - one.faults - one.evictions <= step.task.retries.unwrap() + 1)
         );
-        let has_succeeded =
-            |name| history.steps[history.plan.workflow.steps.get_index_of(name).unwrap()] == State::Succeeded;
+        let has_succeeded = |name| {
+            history.steps[history.plan.workflow.steps.get_index_of(name).unwrap()].state == State::Succeeded
+        };
         assert!(attempts.is_empty() || step.after.iter().all(has_succeeded));
     }
 }

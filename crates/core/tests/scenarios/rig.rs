@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use neap_core::{Core, Refusal, Submission, Target};
+use neap_core::{Accounts, Core, Credential, Question, Refusal, Rights, Submission, Target};
 use neap_model::{
-    AttemptId, Changes, Ending, Launch, Node, Order, PodId, Report, RunHistory, Session, Snapshot, Start,
-    Wanted, Wish,
+    AttemptId, Changes, Ending, Launch, Node, Notice, Order, PodId, Report, Run, RunHistory, Session,
+    Snapshot, Start, Wanted, Wish,
 };
 use neap_spec::{
     Cause, Kubernetes, Manifest, ManifestFile, Name, Nodes, Period, Resources, RunId, State, Time, TraceEntry,
@@ -39,19 +39,23 @@ pub fn manifests(text: &str) -> Vec<Manifest> {
 }
 
 pub fn submission(text: &str, params: &[(&str, &str)]) -> Submission {
+    let params = params.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
     Submission {
-        target: Target::Given(manifests(text).remove(0).into(), Default::default()),
-        user: neap_spec::Name::owner(),
-        identity: Default::default(),
-        queues: Vec::new(),
-        queue: None,
-        params: params.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect(),
-        overrides: Default::default(),
-        caller: Default::default(),
-        key: None,
-        is_attached: false,
-        replays: None,
-        guest: None,
+        params,
+        ..Submission::of(Target::Given(manifests(text).remove(0).into(), Default::default()), Name::owner())
+    }
+}
+
+/// All work here is the owner's.
+struct NoAccounts;
+
+impl Accounts for NoAccounts {
+    fn server_is_root(&self) -> bool {
+        false
+    }
+
+    fn find(&self, _: &neap_spec::RunAs) -> Option<neap_model::Account> {
+        None
     }
 }
 
@@ -117,6 +121,7 @@ impl Rig {
                 .flatten()
                 .map(|stored| (**stored).clone())
                 .collect(),
+            cursors: self.stored.cursors.values().flatten().cloned().collect(),
             pools: self.stored.pools.values().flatten().cloned().collect(),
             runtimes: self.stored.runtimes.values().flatten().map(|stored| (**stored).clone()).collect(),
             clusters: self.stored.clusters.values().flatten().cloned().collect(),
@@ -191,7 +196,7 @@ impl Rig {
     }
 
     pub fn settle(&mut self) {
-        while self.core.settle(self.now) {}
+        while self.core.start_due_runs(&NoAccounts, self.now) | self.core.settle(self.now) {}
         let effects = self.core.take_effects();
         let Changes {
             queues,
@@ -206,6 +211,9 @@ impl Rig {
             steps,
             attempts,
             bookings,
+            cursors,
+            notices,
+            dropped_attempts,
             ..
         } = effects.changes;
         self.stored.queues.extend(queues);
@@ -220,7 +228,16 @@ impl Rig {
         self.stored.steps.extend(steps);
         self.stored.attempts.extend(attempts);
         self.stored.bookings.extend(bookings);
+        self.stored.cursors.extend(cursors);
+        self.stored.notices.extend(notices);
+        dropped_attempts.iter().for_each(|id| _ = self.stored.attempts.remove(id));
         effects.orders.into_iter().for_each(|order| self.obey(order));
+        for Question { path, first, last } in effects.questions {
+            let is_meant = |run: &Run| {
+                run.path() == path && run.own_due_time().is_some_and(|due| (first..=last).contains(&due))
+            };
+            self.core.found(&path, self.runs().into_iter().filter(is_meant).collect(), self.now);
+        }
         if !self.core.uncommitted().is_empty() {
             self.settle();
         }
@@ -325,7 +342,9 @@ impl Rig {
     /// `step`, or `step.index` if it has several tasks, or `step+executor`.
     fn label(&self, id: AttemptId) -> String {
         let attempt = &self.stored.attempts[&id];
-        let count = self.stored.plans[&id.run].workflow.step(attempt.step).1.task.count();
+        let items =
+            self.stored.steps[&(id.run, attempt.step)].1.items.as_ref().map(|items| items.len() as u32);
+        let count = items.unwrap_or(self.stored.plans[&id.run].workflow.step(attempt.step).1.task.count());
         if let Some(executor) = &attempt.executor {
             format!("{}+{}", attempt.step_name, executor.id)
         } else if count > 1 {
@@ -359,6 +378,65 @@ impl Rig {
         self.end(self.find(label), Some(code), None);
     }
 
+    /// It succeeds, with these values.
+    #[track_caller]
+    pub fn leave(&mut self, label: &str, values: &[(&str, &str)]) {
+        let (id, values) =
+            (self.find(label), values.iter().map(|(name, value)| (Name::like(name), value.to_string())));
+        self.running.remove(&id);
+        self.report(Report::Ended(
+            id,
+            Ending { values: values.collect(), ..Ending::exit(None, 0, self.now) },
+        ));
+    }
+
+    /// Until nothing runs.
+    pub fn succeed_all(&mut self) {
+        while let Some(id) = self.running.keys().next() {
+            self.end(*id, Some(0), None);
+        }
+    }
+
+    #[track_caller]
+    pub fn launch(&self, label: &str) -> &Launch {
+        &self.running[&self.find(label)]
+    }
+
+    #[track_caller]
+    pub fn variable(&self, label: &str, name: &str) -> String {
+        self.launch(label).env.iter().rfind(|(other, _)| other == name).unwrap().1.clone()
+    }
+
+    /// As the owner.
+    pub fn act<T>(&mut self, act: impl FnOnce(&mut Core, &Rights, Time) -> T) -> T {
+        let rights = self.core.policy().rights(&Credential::Owner, self.now).unwrap();
+        let outcome = act(&mut self.core, &rights, self.now);
+        self.settle();
+        outcome
+    }
+
+    pub fn retry(&mut self, run: RunId, from: Option<&str>) -> Result<(), Refusal> {
+        let retried =
+            self.core.retry(run, from.map(Name::like).as_ref(), &|id| self.stored.new_run(id), self.now);
+        self.settle();
+        retried
+    }
+
+    pub fn mark(&mut self, run: RunId, step: &str, state: State) -> Result<(), Refusal> {
+        let history = self.history(run);
+        self.act(|core, rights, now| {
+            core.mark(rights, (run, &Name::like(step)), state, &|_| Some(history.clone()), now)
+        })
+    }
+
+    pub fn runs(&self) -> Vec<Run> {
+        self.stored.runs.values().cloned().collect()
+    }
+
+    pub fn notices(&self) -> Vec<&Notice> {
+        self.stored.notices.values().flatten().collect()
+    }
+
     /// Ends those that were told to stop.
     pub fn obey_stops(&mut self) {
         std::mem::take(&mut self.told_to_stop)
@@ -376,7 +454,7 @@ impl Rig {
 
     /// `run: step step …`
     pub fn states(&self, run: RunId) -> String {
-        let steps: Vec<_> = self.history(run).steps.iter().map(State::to_string).collect();
+        let steps: Vec<_> = self.history(run).steps.iter().map(|step| step.state.to_string()).collect();
         format!("{}: {}", self.state(run), steps.join(" "))
     }
 

@@ -24,7 +24,7 @@ fn a_failure_skips_what_follows_and_lets_other_branches_finish() {
     let run = rig.workflow(DIAMOND);
     rig.exit("a", 0);
     rig.exit("b", 1);
-    assert_eq!(rig.states(run), "running: succeeded failed running skipped");
+    assert_eq!(rig.states(run), "running: succeeded failed running waiting");
     rig.exit("c", 0);
     assert_eq!(rig.states(run), "failed: succeeded failed succeeded skipped");
 }
@@ -98,7 +98,7 @@ fn cancelling_ends_a_run_once_its_processes_have() {
     rig.cancel(run);
     rig.restart();
     assert_eq!(rig.states(waiting), "cancelled: cancelled");
-    assert_eq!(rig.states(run), "running: succeeded running cancelled cancelled");
+    assert_eq!(rig.states(run), "running: succeeded running cancelled waiting");
     rig.obey_stops();
     assert_eq!(rig.states(run), "cancelled: succeeded cancelled cancelled cancelled");
     assert_eq!(rig.started.len(), 2);

@@ -1,6 +1,8 @@
 //! Uploading the files that manifests name.
 
+use std::fs::File;
 use std::io::{self, Read};
+use std::time::SystemTime;
 
 use axum::Json;
 use axum::extract::{Request, State};
@@ -19,7 +21,13 @@ use crate::failure::{Failure, Result};
 impl App {
     /// To a user, a file is here only once they have sent it, so that a digest is no key and no question.
     fn has_blob(&self, who: &Who, digest: &Digest) -> bool {
-        if who.is_owner() { self.blobs.has(digest) } else { self.blobs.is_from(digest, &who.user.name) }
+        let is_here =
+            if who.is_owner() { self.blobs.has(digest) } else { self.blobs.is_from(digest, &who.user.name) };
+        // It is about to be named, so it must not be cleared away as old.
+        is_here
+            && File::open(self.blobs.path(digest))
+                .map(|file| _ = file.set_modified(SystemTime::now()))
+                .is_ok()
     }
 
     /// Accepts a list of files whose contents are all here.

@@ -9,7 +9,7 @@ use axum::http::Uri;
 use axum::response::Response;
 use neap_api::{self as api, Action, ApplyRequest};
 use neap_core::{Core, Rights};
-use neap_model::Definition;
+use neap_model::{Definition, Set};
 use neap_spec::{FullPath, Manifest, Queue, QueuePath, Role, limits};
 
 use super::Shared;
@@ -31,7 +31,10 @@ pub fn deleted(kind: &str, name: impl ToString) -> api::Applied {
 ))]
 pub(crate) async fn apply(State(app): Shared, who: Who, body: Body) -> Result<Json<Vec<api::Applied>>> {
     app.require_work(&who)?;
-    let (mut documents, dry_run) = body.read(|request: ApplyRequest| {
+    let (mut documents, dry_run, set, prune) = body.read(|request: ApplyRequest| {
+        if request.prune && request.set.is_none() {
+            return Err(Failure::bad_request("`prune` needs a `set`"));
+        }
         let (mut documents, mut problems) = (Vec::new(), Vec::new());
         for (number, document) in request.documents.into_iter().enumerate() {
             match Manifest::from_json(&document.manifest) {
@@ -40,17 +43,42 @@ pub(crate) async fn apply(State(app): Shared, who: Who, body: Body) -> Result<Js
             }
             problems.truncate(limits::PROBLEMS);
         }
-        if problems.is_empty() { Ok((documents, request.dry_run)) } else { Err(problems.into()) }
+        if problems.is_empty() {
+            Ok((documents, request.dry_run, request.set, request.prune))
+        } else {
+            Err(problems.into())
+        }
     })?;
     let rules = app.queue_rules.clone();
     let apply = move |turn: &mut Turn, rights: &Rights| {
         turn.core.authorize_apply(rights, &mut documents, &rules)?;
+        let set = set.map(|name| Set { name, user: rights.user.name.clone() });
+        let paths = documents.iter().filter_map(|(manifest, _)| manifest.path()).collect();
+        let strays = set
+            .as_ref()
+            .filter(|_| prune)
+            .map(|set| turn.core.strays(rights, set, &paths))
+            .unwrap_or_default();
+        turn.core.check_references(rights, &documents, &strays)?;
         let applied = turn.core.apply(documents, &rights.user.name, dry_run, turn.now)?;
-        applied.iter().filter(|_| !dry_run).for_each(|one| turn.audit_applied(rights, one));
-        Ok(applied)
+        if !dry_run {
+            applied.iter().for_each(|one| turn.audit_applied(rights, one));
+            set.inspect(|set| turn.core.join_set(&paths, set));
+            strays.iter().for_each(|stray| turn.delete_definition(rights, stray));
+        }
+        Ok((applied, strays))
     };
-    let applied = app.call_as(who, apply).await?;
-    Ok(Json(applied.iter().map(views::applied).collect()))
+    let (applied, strays) = app.call_as(who, apply).await?;
+    let pruned = strays.iter().map(|stray| deleted(stray.manifest.kind(), stray.path()));
+    Ok(Json(applied.iter().map(views::applied).chain(pruned).collect()))
+}
+
+impl Turn<'_> {
+    fn delete_definition(&mut self, rights: &Rights, definition: &Definition) {
+        let path = definition.path();
+        self.core.delete_definition(&path, self.now);
+        self.audit(rights, &format!("delete {}", definition.manifest.kind()), &path, Some(&path.queue));
+    }
 }
 
 fn queue_view(core: &Core, queue: &Queue) -> api::Queue {
@@ -132,34 +160,35 @@ fn find(core: &Core, rights: &Rights, kind: &str, name: &str) -> Result<Arc<Defi
 }
 
 impl App {
-    async fn definitions(
+    pub(super) async fn definitions(
         &self,
         who: Who,
-        kind: &'static str,
+        is_listed: fn(&Manifest) -> bool,
         uri: &Uri,
         query: PageQuery,
     ) -> Result<Response> {
         let (size, after) = query.size_and_start::<FullPath>()?;
         let list = move |turn: &mut Turn| {
             let all = turn.core.catalog().definitions.range((after.map_or(Unbounded, Excluded), Unbounded));
-            let all = all.filter(|(path, _)| who.may(Role::Viewer, &path.queue));
-            let of_kind = all.filter(|(_, definition)| definition.manifest.kind() == kind).take(size + 1);
-            Ok(of_kind.map(|(path, definition)| (path.clone(), definition.clone())).collect::<Vec<_>>())
+            let listed = all
+                .filter(|(path, one)| who.may(Role::Viewer, &path.queue) && is_listed(&one.manifest))
+                .take(size + 1);
+            Ok(listed.map(|(path, one)| (one.clone(), turn.core.schedule_status(path))).collect::<Vec<_>>())
         };
         let found = self.engine.call(list).await?;
-        let views =
-            found.iter().filter_map(|(path, definition)| Some((path, views::definition(definition)?)));
-        Ok(first_page(views, size, uri))
+        Ok(first_page(
+            found.iter().map(|(one, status)| (one.path(), views::definition(one, *status))),
+            size,
+            uri,
+        ))
     }
 
-    async fn definition(
-        &self,
-        who: Who,
-        kind: &'static str,
-        name: String,
-    ) -> Result<Json<Option<api::Definition>>> {
-        let definition = self.engine.call(move |turn| find(turn.core, &who, kind, &name)).await?;
-        Ok(Json(views::definition(&definition)))
+    async fn definition(&self, who: Who, kind: &'static str, name: String) -> Result<Json<api::Definition>> {
+        let find = move |turn: &mut Turn| {
+            find(turn.core, &who, kind, &name).map(|one| (turn.core.schedule_status(&one.path()), one))
+        };
+        let (status, definition) = self.engine.call(find).await?;
+        Ok(Json(views::definition(&definition, status)))
     }
 
     async fn delete_definition(
@@ -167,13 +196,12 @@ impl App {
         who: Who,
         kind: &'static str,
         name: String,
-    ) -> Result<Json<Option<api::Applied>>> {
+    ) -> Result<Json<api::Applied>> {
         let delete = move |turn: &mut Turn, rights: &Rights| {
-            let Some(path) = find(turn.core, rights, kind, &name)?.manifest.path() else { return Ok(None) };
-            rights.require(Role::Submitter, &path.queue)?;
-            turn.core.delete_definition(&path);
-            turn.audit(rights, &format!("delete {kind}"), &path, Some(&path.queue));
-            Ok(Some(deleted(kind, path)))
+            let definition = find(turn.core, rights, kind, &name)?;
+            rights.require(Role::Submitter, &definition.path().queue)?;
+            turn.delete_definition(rights, &definition);
+            Ok(deleted(kind, definition.path()))
         };
         self.call_as(who, delete).await.map(Json)
     }
@@ -188,7 +216,7 @@ macro_rules! definition_routes {
             (status = "default", description = "A refusal", body = api::Failure),
         ))]
         pub(crate) async fn $list(State(app): Shared, who: Who, uri: Uri, Query(query): Query<PageQuery>) -> Result<Response> {
-            app.definitions(who, $kind, &uri, query).await
+            app.definitions(who, |manifest| manifest.kind() == $kind, &uri, query).await
         }
 
         /// Get one that has been applied
@@ -196,7 +224,7 @@ macro_rules! definition_routes {
             (status = 200, description = "Its latest version", body = api::Definition),
             (status = "default", description = "A refusal", body = api::Failure),
         ))]
-        pub(crate) async fn $get(State(app): Shared, who: Who, Path(path): Path<String>) -> Result<Json<Option<api::Definition>>> {
+        pub(crate) async fn $get(State(app): Shared, who: Who, Path(path): Path<String>) -> Result<Json<api::Definition>> {
             app.definition(who, $kind, path).await
         }
 
@@ -205,7 +233,7 @@ macro_rules! definition_routes {
             (status = 200, description = "It is gone", body = api::Applied),
             (status = "default", description = "A refusal", body = api::Failure),
         ))]
-        pub(crate) async fn $delete(State(app): Shared, who: Who, Path(path): Path<String>) -> Result<Json<Option<api::Applied>>> {
+        pub(crate) async fn $delete(State(app): Shared, who: Who, Path(path): Path<String>) -> Result<Json<api::Applied>> {
             app.delete_definition(who, $kind, path).await
         }
     };

@@ -8,12 +8,15 @@ mod doctor;
 mod extract;
 mod gate;
 mod pages;
+mod recovery;
 mod runs;
+mod schedules;
 mod secrets;
 mod spark;
 mod streams;
 mod system;
 mod users;
+mod versions;
 
 use std::sync::{Arc, LazyLock};
 
@@ -38,7 +41,7 @@ type Shared = State<Arc<App>>;
 #[derive(OpenApi)]
 #[openapi(
     info(title = "Neap", description = "Send `Authorization: Bearer TOKEN`; `neap token` prints yours."),
-    components(schemas(neap_api::Failure, neap_spec::State, neap_spec::FullPath)),
+    components(schemas(neap_api::Failure, neap_api::Notification, neap_spec::State, neap_spec::FullPath)),
     security(("token" = [])),
 )]
 struct Description;
@@ -56,6 +59,16 @@ fn for_users() -> OpenApiRouter<Arc<App>> {
         .routes(routes!(runs::attempts))
         .routes(routes!(runs::cancel))
         .routes(routes!(runs::why))
+        .routes(routes!(recovery::retry))
+        .routes(routes!(recovery::mark))
+        .routes(routes!(recovery::approve))
+        .routes(routes!(schedules::list))
+        .routes(routes!(schedules::get, schedules::pause))
+        .routes(routes!(schedules::backfill))
+        .routes(routes!(schedules::cancel_backfill))
+        .routes(routes!(versions::list))
+        .routes(routes!(versions::diff))
+        .routes(routes!(versions::rollback))
         .routes(routes!(streams::watch))
         .routes(routes!(streams::logs))
         .routes(routes!(streams::events))

@@ -6,8 +6,7 @@ use axum::http::{StatusCode, Uri};
 use axum::response::Response;
 use neap_api::{self as api, Detail, RunQuery};
 use neap_core::{Rights, Submission, Target};
-use neap_logs::Log;
-use neap_model::{AttemptId, Program, RunHistory};
+use neap_model::{Program, RunHistory};
 use neap_spec::{FullPath, Invalid, Manifest, Role, RunId, Time, limits};
 use neap_store::RunFilter;
 use serde::Deserialize;
@@ -46,8 +45,10 @@ impl App {
             self.restore_logs(run.id, run.state.has_ended()).await?;
         }
         let latest = &history.attempts[history.attempts.len().saturating_sub(LAUNCHES)..];
-        for (record, launch) in
-            latest.iter().zip(neap_core::launches_of(history.run.clone(), history.plan.clone(), latest))
+        for (record, launch) in latest
+            .iter()
+            .zip(neap_core::launches_of(history.clone(), latest))
+            .filter_map(|(record, launch)| Some((record, launch?)))
         {
             let Some(attempt) =
                 run.steps[record.step].attempts.iter_mut().rfind(|one| one.serial == record.id.serial)
@@ -72,12 +73,12 @@ impl App {
 
     /// Fills in `waiting`.
     async fn explain(&self, runs: &mut [api::Run]) {
-        // A pod's node may have gone silent.
+        // A pod's node may have gone silent, and some attempts only wait.
         let is_busy = |run: &api::Run| {
             run.steps
                 .iter()
                 .flat_map(|step| &step.attempts)
-                .any(|attempt| !attempt.state.has_ended() && attempt.pod.is_none())
+                .any(|attempt| !attempt.state.has_ended() && attempt.pid.is_some())
         };
         let idle: Vec<_> = runs.iter_mut().filter(|run| !run.state.has_ended() && !is_busy(run)).collect();
         if !idle.is_empty() {
@@ -136,14 +137,12 @@ impl App {
                 .into())
         };
         let queues = request.queues.iter().enumerate().map(queue).collect::<Result<_>>()?;
-        let api::Submission { queue, params, overrides, caller, key, attached: is_attached, .. } = request;
+        let api::Submission {
+            queue, params, overrides, caller, key, attached: is_attached, due: due_at, ..
+        } = request;
         // Each user has keys of their own. No name holds a slash.
-        let (user, identity) = (who.user.name.clone(), Default::default());
-        let key = key.map(|key| format!("{user}/{key}"));
+        let key = key.map(|key| format!("{}/{key}", who.user.name));
         Ok(Submission {
-            target,
-            user,
-            identity,
             queues,
             queue,
             params,
@@ -151,8 +150,8 @@ impl App {
             caller,
             key,
             is_attached,
-            replays: None,
-            guest: None,
+            due_at,
+            ..Submission::of(target, who.user.name.clone())
         })
     }
 }
@@ -176,7 +175,7 @@ pub(crate) async fn submit(State(app): Shared, who: Who, body: Body) -> Result<(
                 return Ok((earlier, false));
             }
         }
-        turn.core.authorize_run(&rights, &mut submission, &server.queue_rules, &server.accounts)?;
+        turn.core.authorize_run(&rights, &mut submission, &server.queue_rules, &*server.accounts)?;
         let queues: Vec<_> = submission.queues.iter().map(|queue| turn.core.queue_change(queue)).collect();
         let id = turn.core.submit(&submission, turn.now)?;
         queues.iter().for_each(|change| turn.audit_applied(&rights, change));
@@ -209,7 +208,7 @@ pub(crate) async fn submit(State(app): Shared, who: Who, body: Body) -> Result<(
 pub(crate) async fn preview(State(app): Shared, who: Who, body: Body) -> Result<Json<api::Preview>> {
     let (mut submission, server) = (body.read(|request| app.read_submission(&who, request))?, app.clone());
     let preview = move |turn: &mut Turn, rights: &Rights| {
-        turn.core.authorize_run(rights, &mut submission, &server.queue_rules, &server.accounts)?;
+        turn.core.authorize_run(rights, &mut submission, &server.queue_rules, &*server.accounts)?;
         let (run, plan) = turn.core.preview(&submission, turn.now)?;
         let plan = std::sync::Arc::new(plan);
         let waits = turn.core.why_preview(run.clone(), plan.clone()).into_iter();
@@ -222,6 +221,7 @@ pub(crate) async fn preview(State(app): Shared, who: Who, body: Body) -> Result<
     let (reasons, run, plan) = app.call_as(who, preview).await?;
     let mut preview = views::preview(&plan, reasons);
     for (step, launch) in preview.steps.iter_mut().zip(neap_core::first_launches(run, plan, LAUNCHES)) {
+        let Some(launch) = launch else { continue };
         match app.runner.preview(launch).await {
             Ok(launch) => step.launch = Some(launch),
             Err(error) => step.obstacle = Some(format!("{error:#}")),
@@ -360,7 +360,7 @@ pub(crate) async fn why(State(app): Shared, who: Who, Path(id): Path<RunId>) -> 
     let waits = app.engine.call_then(|_| Ok(()), move |(), core, _| core.why(id, Time::now())).await?;
     let waits = waits.into_iter().map(|wait| views::wait(wait, |queue| who.may(Role::Viewer, queue)));
     let reasons = views::failures(&run).into_iter().chain(waits).collect();
-    Ok(Json(api::Why { id, state: run.state, waiting: run.waiting, reasons }))
+    Ok(Json(api::Why { id, state: run.state, waiting: run.waiting, note: run.note, reasons }))
 }
 
 /// Delete a run that has ended, with its logs and directories
@@ -373,22 +373,12 @@ pub(crate) async fn delete(
     who: Who,
     Path(id): Path<RunId>,
 ) -> Result<Json<api::Applied>> {
-    who.require_control(&app.visible_run(&who, id).await?)?;
-    let run = app.run(id).await?;
+    let _no_retries = app.clearing.lock().await;
+    let run = app.visible_run(&who, id).await?;
+    who.require_control(&run)?;
     if run.state.has_ended() {
-        app.delete_archive(id).await?;
         // The files go first: that frees a full disk, and after a crash the run is still there to delete.
-        let serials = run
-            .steps
-            .iter()
-            .flat_map(|step| step.attempts.iter().chain(&step.executors))
-            .map(|attempt| attempt.serial);
-        let (serials, places): (Vec<_>, _) = (serials.collect(), app.places.clone());
-        tokio::task::spawn_blocking(move || {
-            serials.into_iter().try_for_each(|serial| places.remove_task(AttemptId { run: id, serial }))?;
-            neap_local::remove_directory(&Log::directory(&places.logs(), id))
-        })
-        .await??;
+        app.remove_files(id, true).await?;
     }
     let delete = move |turn: &mut Turn, rights: &Rights| {
         turn.core.delete_run(id)?;

@@ -9,6 +9,10 @@ CREATE TABLE meta (name TEXT PRIMARY KEY, value BIGINT NOT NULL);
 -- A full path can be too long for a B-tree, so a hash keeps it unique.
 CREATE TABLE queues (path TEXT COLLATE "C" NOT NULL, record TEXT NOT NULL, EXCLUDE USING hash (path WITH =));
 CREATE TABLE definitions (path TEXT COLLATE "C" NOT NULL, record TEXT NOT NULL, EXCLUDE USING hash (path WITH =));
+CREATE TABLE versions (path TEXT COLLATE "C" NOT NULL, version BIGINT NOT NULL, record TEXT NOT NULL);
+CREATE INDEX versions_by_path ON versions USING hash (path);
+CREATE TABLE cursors (path TEXT COLLATE "C" NOT NULL, record TEXT NOT NULL, EXCLUDE USING hash (path WITH =));
+CREATE TABLE notices (path TEXT COLLATE "C" PRIMARY KEY, record TEXT NOT NULL);
 CREATE TABLE pools (path TEXT COLLATE "C" PRIMARY KEY, record TEXT NOT NULL);
 CREATE TABLE runtimes (path TEXT COLLATE "C" PRIMARY KEY, record TEXT NOT NULL);
 CREATE TABLE clusters (path TEXT COLLATE "C" PRIMARY KEY, record TEXT NOT NULL);
@@ -21,17 +25,22 @@ CREATE TABLE runs (
     name TEXT NOT NULL,
     state TEXT NOT NULL,
     request_key TEXT,
-    record TEXT NOT NULL
+    record TEXT NOT NULL,
+    due BIGINT,
+    ended BIGINT,
+    cleared BIGINT NOT NULL
 );
 CREATE INDEX runs_by_state ON runs (state, id);
 CREATE INDEX runs_by_name ON runs (name, id);
+CREATE INDEX runs_by_due ON runs (name, due) WHERE due IS NOT NULL;
+CREATE INDEX runs_by_end ON runs (cleared, ended) WHERE ended IS NOT NULL;
 CREATE UNIQUE INDEX runs_by_key ON runs (request_key) WHERE request_key IS NOT NULL;
 
 -- Apart from its run, so that a change of state does not write a large plan again.
 CREATE TABLE plans (run BIGINT PRIMARY KEY, record TEXT NOT NULL);
 
 -- A step that has no row is waiting.
-CREATE TABLE steps (run BIGINT, step BIGINT, state TEXT NOT NULL, PRIMARY KEY (run, step));
+CREATE TABLE steps (run BIGINT, step BIGINT, record TEXT NOT NULL, PRIMARY KEY (run, step));
 CREATE TABLE attempts (run BIGINT, serial BIGINT, record TEXT NOT NULL, PRIMARY KEY (run, serial));
 CREATE TABLE bookings (path TEXT COLLATE "C" PRIMARY KEY, record TEXT NOT NULL);
 
@@ -46,6 +55,8 @@ CREATE INDEX audit_refusals ON audit (refused, id) WHERE refused IS NOT NULL;
 -- Without a primary key, a table that is published for logical replication would refuse deletes.
 ALTER TABLE queues REPLICA IDENTITY FULL;
 ALTER TABLE definitions REPLICA IDENTITY FULL;
+ALTER TABLE versions REPLICA IDENTITY FULL;
+ALTER TABLE cursors REPLICA IDENTITY FULL;
 ALTER TABLE secrets REPLICA IDENTITY FULL;
 
 -- The rest is for replicas, and SQLite has none of it.

@@ -2,6 +2,9 @@
 CREATE TABLE meta (name TEXT PRIMARY KEY, value BIGINT NOT NULL) WITHOUT ROWID;
 CREATE TABLE queues (path TEXT PRIMARY KEY, record TEXT NOT NULL);
 CREATE TABLE definitions (path TEXT PRIMARY KEY, record TEXT NOT NULL);
+CREATE TABLE versions (path TEXT, version BIGINT, record TEXT NOT NULL, PRIMARY KEY (path, version));
+CREATE TABLE cursors (path TEXT PRIMARY KEY, record TEXT NOT NULL);
+CREATE TABLE notices (path TEXT PRIMARY KEY, record TEXT NOT NULL);
 CREATE TABLE pools (path TEXT PRIMARY KEY, record TEXT NOT NULL);
 CREATE TABLE runtimes (path TEXT PRIMARY KEY, record TEXT NOT NULL);
 CREATE TABLE clusters (path TEXT PRIMARY KEY, record TEXT NOT NULL);
@@ -14,17 +17,22 @@ CREATE TABLE runs (
     name TEXT NOT NULL,
     state TEXT NOT NULL,
     request_key TEXT,
-    record TEXT NOT NULL
+    record TEXT NOT NULL,
+    due BIGINT,
+    ended BIGINT,
+    cleared BIGINT NOT NULL
 );
 CREATE INDEX runs_by_state ON runs (state);
 CREATE INDEX runs_by_name ON runs (name);
+CREATE INDEX runs_by_due ON runs (name, due) WHERE due IS NOT NULL;
+CREATE INDEX runs_by_end ON runs (cleared, ended) WHERE ended IS NOT NULL;
 CREATE UNIQUE INDEX runs_by_key ON runs (request_key) WHERE request_key IS NOT NULL;
 
 -- Apart from its run, so that a change of state does not write a large plan again.
 CREATE TABLE plans (run INTEGER PRIMARY KEY, record TEXT NOT NULL);
 
 -- A step that has no row is waiting.
-CREATE TABLE steps (run BIGINT, step BIGINT, state TEXT NOT NULL, PRIMARY KEY (run, step)) WITHOUT ROWID;
+CREATE TABLE steps (run BIGINT, step BIGINT, record TEXT NOT NULL, PRIMARY KEY (run, step)) WITHOUT ROWID;
 CREATE TABLE attempts (run BIGINT, serial BIGINT, record TEXT NOT NULL, PRIMARY KEY (run, serial)) WITHOUT ROWID;
 CREATE TABLE bookings (path TEXT PRIMARY KEY, record TEXT NOT NULL);
 

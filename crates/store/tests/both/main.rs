@@ -4,6 +4,7 @@ mod databases;
 mod moving;
 mod postgres_server;
 mod replicas;
+mod schedules;
 mod spark;
 mod tenancy;
 
@@ -13,6 +14,7 @@ use databases::Database;
 use neap_model::{Attempt, AttemptId, Changes, Definition, Phase, Plan, Run, RunHistory, Snapshot};
 use neap_spec::{Manifest, ManifestFile, Queue, RunId, State, Time};
 use neap_store::{Error, FORMAT, RunFilter, Store};
+use schedules::*;
 use serde_json::{from_value, json};
 use spark::*;
 use tenancy::*;
@@ -32,6 +34,8 @@ on_both!(
     a_very_large_commit_is_stored_whole_or_not_at_all,
     the_longest_path_is_stored_and_replaced,
     runtimes_clusters_and_spark_plans_are_loaded_as_committed,
+    cursors_versions_and_notices_are_kept_until_they_are_deleted,
+    runs_are_found_by_due_time_and_by_age,
     users_tokens_and_secrets_are_loaded_as_committed,
     the_audit_trail_is_filtered_and_shares_its_changes_fate,
     only_the_latest_refusals_of_each_user_are_kept,
@@ -68,7 +72,7 @@ fn history(id: u64, path: &str, state: State) -> RunHistory {
     RunHistory {
         run,
         plan: plan.into(),
-        steps: vec![State::Running, State::Waiting],
+        steps: vec![from_value(json!({"state": "running", "items": ["north"]})).unwrap(), Default::default()],
         attempts: (1..=3).map(attempt).collect(),
     }
 }
@@ -78,7 +82,7 @@ fn creating(histories: &[RunHistory]) -> Changes {
     for RunHistory { run, plan, steps, attempts } in histories {
         changes.runs.insert(run.id, run.clone());
         changes.plans.insert(run.id, plan.clone());
-        changes.steps.insert((run.id, 0), (plan.workflow.step(0).0.clone(), steps[0]));
+        changes.steps.insert((run.id, 0), (plan.workflow.step(0).0.clone(), steps[0].clone()));
         changes.attempts.extend(attempts.iter().map(|attempt| (attempt.id, attempt.clone())));
     }
     changes
@@ -94,6 +98,7 @@ fn live_state_is_loaded_as_it_was_committed(database: &Database) {
         version: 3,
         applied_at: Time(5),
         applied_by: neap_spec::Name::owner(),
+        set: None,
     };
     let mut changes = creating(&[live.clone(), done.clone()]);
     changes.queues.extend([&kept, &dropped].map(|queue| (queue.name.clone(), Some(queue.clone()))));
@@ -109,7 +114,7 @@ fn live_state_is_loaded_as_it_was_committed(database: &Database) {
     changes.bookings.extend([0, 1].map(|step| ((first.run, step), Some(booking.clone()))));
     store.commit(&changes).unwrap();
 
-    (live.attempts[1].phase, live.steps[0], live.run.started_at) =
+    (live.attempts[1].phase, live.steps[0].state, live.run.started_at) =
         (Phase::Admitted, State::Failed, Some(Time(9)));
     let mut changes = Changes { plans: Default::default(), ..creating(&[live.clone()]) };
     changes.queues.insert(dropped.name, None);

@@ -47,7 +47,7 @@ pub fn list_for_upload(spark: &mut Spark) -> Result<()> {
     let mut take = |names: [&str; 2]| {
         let lists =
             names.into_iter().filter_map(|name| spark.conf.shift_remove(name)).collect::<Vec<_>>().join(",");
-        let lists: String = template::fill(&lists, |_| None).collect();
+        let lists: String = template::fill(&lists, |_| None::<&str>).collect();
         let resources = lists.split(',').map(str::trim).filter(|resource| !resource.is_empty());
         Ok::<_, anyhow::Error>(resources.map(expand).collect::<Result<Vec<_>>>()?.concat())
     };

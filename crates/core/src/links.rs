@@ -1,0 +1,131 @@
+//! The other workflows that a manifest names: those that its steps run, and those that they wait for.
+
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+use neap_model::{Called, Definition};
+use neap_spec::{FullPath, Invalid, Manifest, Name, Problem, Role, limits, linked};
+
+use crate::{Core, Refusal, Rights, Submission, Target};
+
+pub(crate) type Lookup<'a> = &'a dyn Fn(&FullPath) -> Option<Arc<Definition>>;
+
+/// Makes each name a full path, so that it means the same in whatever queue the manifest is run.
+pub(crate) fn resolve(manifest: &mut Manifest) {
+    let queue = manifest.path().map(|path| path.queue).unwrap_or_default();
+    for task in manifest.tasks_mut() {
+        let awaited = task.wait.iter_mut().filter_map(|wait| wait.workflow.as_mut());
+        for name in task.workflow.iter_mut().map(|call| &mut call.name).chain(awaited) {
+            linked(name, &queue).inspect(|path| *name = path.to_string());
+        }
+    }
+}
+
+/// All that it runs, however indirectly. Those that it waits for must be there too, if `checks_waits`.
+pub(crate) fn gather(manifest: &Manifest, lookup: Lookup, checks_waits: bool) -> Result<Called, Problem> {
+    let mut search =
+        Search { lookup, checks_waits, found: Called::new(), callers: Vec::from_iter(manifest.path()) };
+    search.visit(manifest).map(|()| search.found)
+}
+
+struct Search<'a> {
+    lookup: Lookup<'a>,
+    checks_waits: bool,
+    found: Called,
+    callers: Vec<FullPath>,
+}
+
+impl Search<'_> {
+    fn find(&self, path: &FullPath) -> Result<Arc<Definition>, Invalid> {
+        let missing = || Invalid::new(format!("there is no job or workflow `{path}`"));
+        (self.lookup)(path).ok_or_else(|| {
+            missing().hint("apply it first, or with this one; for one in another queue, give its full path")
+        })
+    }
+
+    fn visit(&mut self, manifest: &Manifest) -> Result<(), Problem> {
+        let queue = manifest.path().map(|path| path.queue).unwrap_or_default();
+        for (field, task) in manifest.tasks() {
+            if let Some(path) =
+                task.awaited().and_then(|name| linked(name, &queue)).filter(|_| self.checks_waits)
+            {
+                let unscheduled = || {
+                    Invalid::new(format!("`{path}` has no schedule, and so no due times"))
+                        .hint("give it one, or run it as a step with `workflow`")
+                };
+                let found = self
+                    .find(&path)
+                    .and_then(|other| other.manifest.schedule().map(drop).ok_or_else(unscheduled));
+                found.map_err(|invalid| invalid.at(["wait", "workflow"]).under(&field))?;
+            }
+            if let Some((call, path)) =
+                task.workflow.as_ref().and_then(|call| Some((call, linked(&call.name, &queue)?)))
+            {
+                self.follow(path, &call.params).map_err(|invalid| invalid.at(["workflow"]).under(&field))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn follow(&mut self, path: FullPath, params: &IndexMap<String, String>) -> Result<(), Invalid> {
+        if self.callers.contains(&path) || self.callers.len() > limits::CALL_DEPTH {
+            let chain: Vec<_> = self.callers.iter().chain([&path]).map(FullPath::to_string).collect();
+            let hint = format!("none may run itself, and they nest at most {} deep", limits::CALL_DEPTH);
+            return Err(
+                Invalid::new(format!("these workflows run one another: {}", chain.join(" → "))).hint(hint)
+            );
+        }
+        let (called, within) = (self.find(&path)?, |problem: Problem| Invalid {
+            message: format!("in `{path}`, {}", problem.message),
+            hint: problem.hint,
+        });
+        let unbound = called.manifest.to_workflow().and_then(|workflow| workflow.bind(params).err()?.pop());
+        if let Some(problem) = unbound {
+            return Err(within(problem).hint("give each that has no default under `params`, and no others"));
+        }
+        if self.found.insert(path.clone(), called.clone()).is_none() {
+            self.callers.push(path.clone());
+            self.visit(&called.manifest).map_err(within)?;
+            self.callers.pop();
+        }
+        Ok(())
+    }
+}
+
+impl Core {
+    /// What the user may not see is not there.
+    pub(crate) fn seen_definition(&self, rights: &Rights, path: &FullPath) -> Option<Arc<Definition>> {
+        self.catalog.definitions.get(path).filter(|_| rights.may(Role::Viewer, &path.queue)).cloned()
+    }
+
+    /// What a run runs has the run's rights, so it must be of the same tenant, and for the server's rights, the owner's.
+    pub(crate) fn authorize_links(&self, rights: &Rights, submission: &Submission) -> Result<(), Refusal> {
+        let manifest = match &submission.target {
+            Target::Given(manifest, _) => manifest,
+            Target::Applied(name) => &self.catalog.find(name)?.manifest,
+            Target::Called(..) => return Ok(()),
+        };
+        let called = gather(manifest, &|path| self.seen_definition(rights, path), true)
+            .map_err(|problem| Refusal::Invalid(vec![problem]))?;
+        let identity = &submission.identity;
+        for (path, definition) in &called {
+            let lack = match () {
+                _ if self.catalog.tenant(&path.queue) != identity.tenant => {
+                    format!("cannot run `{path}` as a step in another tenant")
+                }
+                _ if identity.is_owners && definition.applied_by != Name::owner() => {
+                    format!(
+                        "cannot run `{path}`, which `{}` applied, with the server's rights; apply it yourself",
+                        definition.applied_by
+                    )
+                }
+                _ => {
+                    self.require_secrets(&definition.manifest, &identity.tenant)?;
+                    continue;
+                }
+            };
+            return Err(rights.refuse(lack, Some(&path.queue)));
+        }
+        self.require_receivers(manifest, &identity.tenant).map_err(|problem| Refusal::Invalid(vec![problem]))
+    }
+}
