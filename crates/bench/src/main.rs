@@ -15,6 +15,7 @@ mod report;
 mod scheduler;
 mod spark;
 mod timing;
+mod workflows;
 
 use std::path::{self, PathBuf};
 use std::process::ExitCode;
@@ -27,8 +28,13 @@ use crate::benchmark::{Benchmark, Setting};
 use crate::peers::Peer;
 
 /// Each group is a module.
-const GROUPS: &[&[Benchmark]] =
-    &[overhead::BENCHMARKS, scheduler::BENCHMARKS, spark::BENCHMARKS, kubernetes::BENCHMARKS];
+const GROUPS: &[&[Benchmark]] = &[
+    overhead::BENCHMARKS,
+    workflows::BENCHMARKS,
+    scheduler::BENCHMARKS,
+    spark::BENCHMARKS,
+    kubernetes::BENCHMARKS,
+];
 
 /// Measures Neap beside baselines and peers, and prints a Markdown table
 #[derive(Parser)]

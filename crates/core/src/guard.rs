@@ -2,8 +2,8 @@
 
 use neap_model::Identity;
 use neap_spec::{
-    Access, Caller, Invalid, Limit, Manifest, Name, Principal, Queue, QueuePath, QueueRule, Role, Uploads,
-    limits,
+    Access, Caller, Invalid, Limit, Manifest, Name, Principal, Queue, QueuePath, QueueRule, Role, Task,
+    Uploads, limits,
 };
 
 use crate::catalog::QueueDraft;
@@ -67,8 +67,12 @@ impl Core {
         if self.runs_in_pods() {
             submission.caller = Caller::default();
         }
-        let has_only_containers = submission.overrides.image.is_some()
-            || manifest.tasks().iter().all(|(_, task)| task.image.is_some());
+        let stays_contained = |task: &Task| match () {
+            _ if task.is_passive() => task.workflow.is_none(),
+            _ if task.wait.as_ref().is_some_and(|wait| wait.run.is_none()) => false,
+            _ => task.image.is_some() || submission.overrides.image.is_some(),
+        };
+        let has_only_containers = manifest.tasks().iter().all(|(_, task)| stays_contained(task));
         let account = (!has_servers_rights && !self.runs_in_pods())
             .then(|| draft.account(queue, has_only_containers, accounts))
             .transpose()?;

@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use neap_model::{Called, Definition};
 use neap_spec::{FullPath, Invalid, Manifest, Name, Problem, Role, limits, linked};
 
-use crate::{Core, Refusal, Rights, Submission, Target};
+use crate::{Core, Refusal, Rights, Submission, Target, containers};
 
 pub(crate) type Lookup<'a> = &'a dyn Fn(&FullPath) -> Option<Arc<Definition>>;
 
@@ -118,6 +118,12 @@ impl Core {
                         "cannot run `{path}`, which `{}` applied, with the server's rights; apply it yourself",
                         definition.applied_by
                     )
+                }
+                _ if let Some(account) = &identity.account
+                    && let Some(problem) =
+                        containers::tenants_problems(&definition.manifest, account).pop() =>
+                {
+                    format!("cannot run `{path}`: {problem}")
                 }
                 _ => {
                     self.require_secrets(&definition.manifest, &identity.tenant)?;

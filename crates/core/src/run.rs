@@ -197,8 +197,11 @@ impl LiveRun {
     pub fn fresh_step(&self, position: usize, duration_key: u64, remaining: Period) -> LiveStep {
         let (task, sizing) = (self.task(position), Sizing::of(&self.plan));
         let Size { here, outside, crew } = sizes::size(task, sizing).unwrap_or_default();
-        let placement =
-            if self.plan.runs_in_pods && task.has_claims() { only_at(Name::like(KUBE_SCHEDULER)) } else { task.placement.clone() };
+        let placement = if self.plan.runs_in_pods && task.has_claims() {
+            only_at(Name::like(KUBE_SCHEDULER))
+        } else {
+            task.placement.clone()
+        };
         let part = |count, resources, placement| Part {
             step: self.plan.workflow.steps.len() + position,
             count,

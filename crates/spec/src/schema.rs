@@ -6,7 +6,10 @@ use utoipa::{PartialSchema, ToSchema};
 use crate::Manifest;
 
 /// Those that may also be given as a single word, such as `gang: true` or `schedule: "@daily"`.
-const WITH_SHORT_FORM: [&str; 5] = ["Approval", "Call", "Gang", "Schedule", "Speculation"];
+const WITH_SHORT_FORM: [&str; 7] =
+    ["Approval", "Call", "Executors", "Gang", "Limit", "Schedule", "Speculation"];
+const PARTS: [&str; 9] =
+    ["Cluster", "Job", "NodeRules", "Pool", "Queue", "Routine", "Runtime", "Task", "Workflow"];
 const SCALAR: [&str; 3] = ["string", "number", "boolean"];
 
 pub fn json_schema() -> Value {
@@ -22,6 +25,16 @@ pub fn json_schema() -> Value {
             schema
         };
     }
+    let (text, switch) = (json!({"type": "string"}), json!({"type": "boolean"}));
+    let fields = json!({"from": text, "sha256": text, "to": text, "unpack": switch, "executable": switch});
+    let in_full =
+        json!({"type": "object", "required": ["from"], "properties": fields, "additionalProperties": false});
+    definitions["Source"] = json!({"anyOf": [text, in_full]});
+    // These are written as parts of others.
+    definitions
+        .as_object_mut()
+        .into_iter()
+        .for_each(|all| all.retain(|name, _| !PARTS.contains(&name.as_str())));
     let kinds = json!(Manifest::schema())["oneOf"].as_array().cloned().unwrap_or_default();
     let kinds: Vec<_> = kinds.iter().map(|kind| widen(flatten(kind, &types), &types)).collect();
     let names: Vec<_> = kinds.iter().map(|kind| &kind["properties"]["kind"]["enum"][0]).collect();

@@ -4,6 +4,7 @@
 
 mod conditions;
 mod copy;
+mod list;
 mod migrate;
 mod postgres;
 mod read;
@@ -16,8 +17,8 @@ mod write;
 use std::path::PathBuf;
 
 pub use copy::{Copied, copy};
+pub use list::RunFilter;
 pub use migrate::FORMAT;
-pub use read::RunFilter;
 pub use tenancy::{AuditFilter, REFUSALS_KEPT};
 
 pub use self::postgres::{Coordinator, Epoch, Lease, PostgresUrl};

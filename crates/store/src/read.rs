@@ -4,26 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use neap_model::{Attempt, Definition, Notice, Plan, Run, RunHistory, Snapshot};
-use neap_spec::{FullPath, Name, Period, QueuePath, RunId, State, Time};
+use neap_spec::{FullPath, Period, RunId, Time};
 
-use crate::conditions::Conditions;
 use crate::sql::Value::{self, Number, Text};
 use crate::write::id;
 use crate::{Result, Store};
-
-#[derive(Clone, Debug, Default)]
-pub struct RunFilter {
-    /// Only these queues and those beneath them.
-    pub within: Option<Vec<QueuePath>>,
-    /// This queue and those beneath it.
-    pub queue: Option<QueuePath>,
-    pub name: Option<Name>,
-    pub state: Option<State>,
-    /// Only older runs than this one.
-    pub before: Option<RunId>,
-    /// Leaves out the queues beneath `queue`.
-    pub is_exact: bool,
-}
 
 impl Store {
     /// For a leader, a commit that is not in this, be it its own doubtful one or another's, will never be stored.
@@ -59,21 +44,6 @@ impl Store {
     pub fn run_with_key(&mut self, key: &str) -> Result<Option<RunId>> {
         let read = |row: &dyn crate::sql::Row| Ok(RunId(row.number(0)? as u64));
         Ok(self.rows("SELECT id FROM runs WHERE request_key = $1", &[Text(key)], read)?.pop())
-    }
-
-    /// The newest first.
-    pub fn runs(&mut self, filter: &RunFilter, limit: usize) -> Result<Vec<Run>> {
-        let state = filter.state.map(|state| state.to_string());
-        let queue = filter.queue.as_ref();
-        let (query, values) = Conditions::default()
-            .within(filter.within.as_deref())
-            .within(queue.map(std::slice::from_ref))
-            .and("queue = ?", queue.filter(|_| filter.is_exact).map(|queue| Text(queue.as_str())))
-            .and("name = ?", filter.name.as_ref().map(|name| Text(name.as_str())))
-            .and("state = ?", state.as_deref().map(Text))
-            .and("id < ?", filter.before.map(id))
-            .newest("SELECT record FROM runs", limit);
-        self.records(&query, &values)
     }
 
     /// A run as it stood at one instant.

@@ -52,7 +52,7 @@ pub fn chain(setting: &Setting) -> Result<Row> {
     Ok(comparison.row())
 }
 
-fn chain_workflow(steps: usize) -> String {
+pub fn chain_workflow(steps: usize) -> String {
     let later =
         (2..=steps).map(|step| format!("  step{step}: {{run: [/bin/true], after: [step{}]}}\n", step - 1));
     format!(

@@ -5,6 +5,7 @@ mod idle;
 mod latency;
 mod throughput;
 
+pub use self::latency::chain_workflow;
 use crate::benchmark::Benchmark;
 use crate::peers::Peer::{HyperQueue, Nomad};
 

@@ -17,7 +17,7 @@ fn each_example_does_what_it_says() {
             "queues.yaml" => {
                 ("apply", "queue research created\nqueue retail created\nqueue retail/adhoc created\n")
             }
-            "retail" | "tides" => continue,
+            "night" | "retail" | "tides" => continue,
             other => panic!("{other} has no test"),
         };
         assert_eq!(Outcome::of(neap.command(command).arg(example)).expect(0).stdout, expected);
@@ -83,7 +83,7 @@ fn the_demo_installs_spark_and_reports_what_the_raw_data_adds_up_to() {
 }
 
 /// The code blocks of one language in the README and the manual.
-fn blocks(language: &str) -> Vec<String> {
+pub fn blocks(language: &str) -> Vec<String> {
     let pages = fs::read_dir(repository().join("docs")).unwrap().map(|page| page.unwrap().path());
     let text: String =
         pages.chain([repository().join("README.md")]).map(|page| fs::read_to_string(page).unwrap()).collect();

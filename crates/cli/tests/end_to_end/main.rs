@@ -22,3 +22,4 @@ mod tenant;
 mod terminal;
 mod tls;
 mod values;
+mod workflows;

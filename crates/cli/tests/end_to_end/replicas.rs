@@ -152,6 +152,29 @@ fn a_paused_leader_is_replaced_and_wakes_as_a_follower_that_the_keeper_ignores()
     assert!(logs.wait().unwrap().success());
 }
 
+#[test]
+fn a_paused_leader_that_wakes_doubles_no_due_time() {
+    let database = PostgresServer::new();
+    let [first, second] = pair(&database);
+    first
+        .neap
+        .apply("{kind: Job, name: tick, schedule: 1s, run: 'echo $NEAP_DUE_TIME >> $HERE/ticks'}")
+        .expect(0);
+    let ticks = || first.neap.read("ticks");
+    let tick = || {
+        let before = ticks();
+        until(|| ticks() != before);
+    };
+    tick();
+    signal(first.pid(), Signal::STOP);
+    until(|| second.leads());
+    tick();
+    signal(first.pid(), Signal::CONT);
+    until(|| first.probe("readyz") == "following 200");
+    tick();
+    first.neap.assert_one_run_a_second("tick", ticks);
+}
+
 /// One that a deposed leader does not know, and would stop if it could.
 fn long_task_of_another(neap: &Neap) -> u32 {
     neap.submit("kind: Job\nname: newer\nrun: echo $$ > $HERE/newer; exec sleep 1000");

@@ -21,7 +21,7 @@ CREATE TABLE durations (hash BIGINT PRIMARY KEY, milliseconds BIGINT NOT NULL);
 
 CREATE TABLE runs (
     id BIGINT PRIMARY KEY,
-    queue TEXT NOT NULL,
+    queue TEXT COLLATE "C" NOT NULL,
     name TEXT NOT NULL,
     state TEXT NOT NULL,
     request_key TEXT,
@@ -32,6 +32,7 @@ CREATE TABLE runs (
 );
 CREATE INDEX runs_by_state ON runs (state, id);
 CREATE INDEX runs_by_name ON runs (name, id);
+CREATE INDEX runs_by_queue ON runs (substr(queue, 1, 200), id);
 CREATE INDEX runs_by_due ON runs (name, due) WHERE due IS NOT NULL;
 CREATE INDEX runs_by_end ON runs (cleared, ended) WHERE ended IS NOT NULL;
 CREATE UNIQUE INDEX runs_by_key ON runs (request_key) WHERE request_key IS NOT NULL;

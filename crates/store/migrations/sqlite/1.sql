@@ -24,6 +24,7 @@ CREATE TABLE runs (
 );
 CREATE INDEX runs_by_state ON runs (state);
 CREATE INDEX runs_by_name ON runs (name);
+CREATE INDEX runs_by_queue ON runs (substr(queue, 1, 200));
 CREATE INDEX runs_by_due ON runs (name, due) WHERE due IS NOT NULL;
 CREATE INDEX runs_by_end ON runs (cleared, ended) WHERE ended IS NOT NULL;
 CREATE UNIQUE INDEX runs_by_key ON runs (request_key) WHERE request_key IS NOT NULL;

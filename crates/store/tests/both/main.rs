@@ -28,6 +28,7 @@ macro_rules! on_both {
 on_both!(
     live_state_is_loaded_as_it_was_committed,
     runs_are_filtered_and_paged,
+    a_quiet_tree_of_queues_is_found_behind_a_busy_one,
     a_failed_commit_stores_nothing,
     a_deleted_runs_id_is_not_used_again,
     a_newer_format_is_refused,
@@ -166,6 +167,29 @@ fn runs_are_filtered_and_paged(database: &Database) {
     assert_eq!(
         ids(RunFilter { name: "x".parse().ok(), state: Some(State::Failed), ..RunFilter::default() }, 9),
         [3, 1]
+    );
+}
+
+fn a_quiet_tree_of_queues_is_found_behind_a_busy_one(database: &Database) {
+    let mut store = Store::open(&database.location).unwrap();
+    let long = ["長".repeat(120), "b".repeat(79)].join("/");
+    let (beneath, beside) = (format!("{long}/c/x"), format!("{long}c/x"));
+    let quiet = ["a/b/x", "a/x", "a/c/d/x", "a-b/x", "a/b/x", "a0/x", &beneath, &beside];
+    let paths = quiet.into_iter().chain(std::iter::repeat_n("busy/x", 100));
+    store
+        .commit(&creating(
+            &(1..).zip(paths).map(|(id, path)| history(id, path, State::Failed)).collect::<Vec<_>>(),
+        ))
+        .unwrap();
+    let mut ids = |tops: &[&str], before: Option<u64>| {
+        let within = Some(tops.iter().map(|top| top.parse().unwrap()).collect());
+        let runs =
+            store.runs(&RunFilter { within, before: before.map(RunId), ..RunFilter::default() }, 3).unwrap();
+        runs.iter().map(|run| run.id.0).collect::<Vec<_>>()
+    };
+    assert_eq!(
+        [ids(&["a"], None), ids(&["a"], Some(2)), ids(&[&long, "a0"], None)],
+        [vec![5, 3, 2], vec![1], vec![7, 6]]
     );
 }
 

@@ -7,6 +7,7 @@ mod faults;
 mod isolation;
 mod spark;
 mod tasks;
+mod workflows;
 
 use std::fs::{self, File};
 use std::os::fd::AsFd;

@@ -34,13 +34,18 @@ fn kept(name: &str, make: impl FnOnce(&Path)) -> PathBuf {
     folder
 }
 
-pub fn spark_home(version: &str) -> PathBuf {
-    let install = |folder: &Path| {
+/// A folder with what pip installs by these arguments.
+pub fn python_package(name: &str, arguments: &[&str]) -> PathBuf {
+    kept(name, |folder| {
         let mut pip = Command::new("python3");
-        pip.args(["-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--target"]).arg(folder);
-        Outcome::of(pip.arg(format!("pyspark=={version}.*"))).expect(0);
-    };
-    kept(&format!("pyspark-{version}"), install).join("pyspark")
+        pip.args(["-m", "pip", "install", "--quiet", "--no-compile", "--target"]).arg(folder);
+        Outcome::of(pip.args(arguments)).expect(0);
+    })
+}
+
+pub fn spark_home(version: &str) -> PathBuf {
+    python_package(&format!("pyspark-{version}"), &["--no-deps", &format!("pyspark=={version}.*")])
+        .join("pyspark")
 }
 
 /// Compiled against the oldest Spark, and for the oldest Java.

@@ -77,7 +77,7 @@ fn curl(arguments: &[&str]) -> Outcome {
     Outcome::of(Command::new("curl").args(["--silent", "--fail", "--noproxy", "*"]).args(arguments))
 }
 
-fn free_ports<const N: usize>() -> [u16; N] {
+pub fn free_ports<const N: usize>() -> [u16; N] {
     [(); N]
         .map(|()| TcpListener::bind("127.0.0.1:0").unwrap())
         .map(|listener| listener.local_addr().unwrap().port())
