@@ -74,6 +74,7 @@ pub struct SparkProcess {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Executors {
+    #[schema(required = false)]
     pub min: u32,
     pub max: u32,
 }
