@@ -39,7 +39,7 @@ lint: $(LINTERS)/ready
 	shellcheck scripts/* .ci/run
 	$(LINTERS)/bin/ruff check --no-cache $(PYTHON_SOURCES)
 	$(LINTERS)/bin/ruff format --no-cache --check $(PYTHON_SOURCES)
-	$(LINTERS)/bin/mypy --strict --ignore-missing-imports --cache-dir $(LINTERS)/cache $(PYTHON_SOURCES)
+	$(LINTERS)/bin/mypy --strict --explicit-package-bases --ignore-missing-imports --cache-dir $(LINTERS)/cache $(PYTHON_SOURCES)
 
 $(LINTERS)/ready: Makefile
 	@scripts/setup lint

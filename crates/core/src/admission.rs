@@ -100,6 +100,9 @@ pub(crate) fn check(
         .map_or_else(|problem| (Vec::new(), vec![problem]), |lineage| (lineage, Vec::new()));
     let spark = platform.bind(manifest, caller).map_err(|unbound| problems.extend(unbound)).ok().flatten();
     let spark = spark.map(|spark| SparkPlan { quota: sizes::quota(&lineage, room), ..spark });
+    for (step, task) in manifest.tasks() {
+        problems.extend(task.range_problems().map(|problem| problem.under(&step)));
+    }
     let fields: Vec<_> = manifest.tasks().into_iter().map(|(field, _)| field).collect();
     for (task, field) in manifest.tasks_mut().into_iter().zip(fields).filter(|(task, _)| !task.is_passive()) {
         let fitted = checks::fit(task, room.kubernetes.as_deref()).and_then(|()| match &room.kubernetes {
@@ -109,9 +112,7 @@ pub(crate) fn check(
         problems.extend(fitted.err().map(|problem| problem.under(&field)));
     }
     problems.extend(sizes::size_problems(manifest, &lineage, Some(room), spark.as_ref()));
-    for (step, task) in manifest.tasks() {
-        problems.extend(task.range_problems().map(|problem| problem.under(&step)));
-    }
+
     problems.extend(missing_uploads(manifest, uploads));
     problems.truncate(limits::PROBLEMS);
     if problems.is_empty() {

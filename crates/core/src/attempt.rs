@@ -426,7 +426,9 @@ impl LiveRun {
         let (task, start) =
             (self.task(attempt.step), attempt.start().filter(|_| attempt.executor.is_none())?.at);
         let deadline = match &task.wait {
-            Some(wait) if wait.workflow.is_none() => start + checks::longest_check(wait),
+            Some(wait) if wait.workflow.is_none() => {
+                checks::end_of_check(wait, start, self.wait_deadline(attempt.step)?)
+            }
             Some(_) => self.wait_deadline(attempt.step)?,
             None => start + task.timeout?,
         };

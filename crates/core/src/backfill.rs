@@ -57,6 +57,11 @@ impl Backfill {
             times.reverse();
         }
         match times.len() {
+            _ if self.to.last(&schedule.zone) < first => refuse(
+                "to",
+                "the range ends before it begins".into(),
+                "swap the two; `--newest-first` runs it backwards",
+            ),
             0 => refuse(
                 "from",
                 format!("no due time from {} to {} has passed", self.from, self.to),

@@ -26,9 +26,9 @@ pub(crate) fn fit(task: &mut Task, kubernetes: Option<&Kubernetes>) -> Result<()
     Ok(())
 }
 
-/// One that takes longer has found nothing.
-pub(crate) fn longest_check(wait: &Wait) -> Period {
-    wait.every().max(Period::seconds(60))
+/// One that takes longer has found nothing. The last begins at the wait's deadline, and has a moment.
+pub(crate) fn end_of_check(wait: &Wait, start: Time, deadline: Time) -> Time {
+    (start + wait.every().max(Period::seconds(60))).min(deadline.max(start + Period::seconds(1)))
 }
 
 impl LiveRun {

@@ -20,16 +20,17 @@ impl Core {
         let path = manifest.path()?;
         let stored = self.catalog.definitions.get(&path).cloned();
         let change = Applied::of(stored.as_deref(), manifest.clone(), &uploads);
-        // A schedule runs as whoever applied it, so applying it again takes over one whose user has gone.
-        let is_orphan = stored.as_ref().is_some_and(|stored| {
-            !self
-                .policy
-                .rights_of(&stored.applied_by)
-                .is_ok_and(|rights| rights.may(Role::Submitter, &path.queue))
+        // A schedule runs as whoever applied it. Applying it again takes over one whose user has gone, and the owner, any.
+        let is_taken_over = stored.as_ref().is_some_and(|stored| {
+            *user == Name::owner() && stored.applied_by != *user
+                || !self
+                    .policy
+                    .rights_of(&stored.applied_by)
+                    .is_ok_and(|rights| rights.may(Role::Submitter, &path.queue))
         });
         if !dry_run
             && (change.is_change()
-                || is_orphan
+                || is_taken_over
                 || stored.as_ref().is_some_and(|stored| stored.uploads != uploads))
         {
             let (version, set) = stored.map_or((1, None), |stored| (stored.version + 1, stored.set.clone()));
@@ -95,7 +96,9 @@ impl Core {
         now: Time,
     ) -> Result<Vec<Applied>, Refusal> {
         let author = if rights.is_owner() { &old.applied_by } else { &rights.user.name };
-        self.apply(vec![(old.manifest, old.uploads)], author, dry_run, now)
+        let documents = vec![(old.manifest, old.uploads)];
+        self.check_references(rights, &documents, &[])?;
+        self.apply(documents, author, dry_run, now)
     }
 
     /// Finds now what would otherwise fail in the night: missing workflows, and the secrets of schedules and receivers.

@@ -112,7 +112,7 @@ impl LiveRun {
         }
         let values = self.values(position, 0, 1);
         if let Some(text) = &step.condition {
-            let holds = condition::holds(text, |name| Ok(values.get(name).unwrap_or(Cow::Borrowed(""))));
+            let holds = condition::holds(text, |name| values.get(name).unwrap_or(Cow::Borrowed("")));
             if !holds
                 .map_err(|invalid| Invalid::new(format!("its `if` cannot be decided: {}", invalid.message)))?
             {
@@ -150,8 +150,10 @@ impl LiveRun {
     ) -> Option<StepRecord> {
         let is_new_wait =
             self.task(position).wait.is_some() && self.steps[position].record.waits_since.is_none();
+        let awaited = self.note_of_wait(position);
         let step = &mut self.steps[position];
-        let has_news = items.is_some() || is_new_wait;
+        let has_news = items.is_some() || is_new_wait || awaited.is_some();
+        step.record.note = step.record.note.take().or(awaited);
         step.is_ready = true;
         step.record.waits_since = step.record.waits_since.or(is_new_wait.then_some(now));
         items.into_iter().for_each(|items| step.set_items(items));
@@ -161,6 +163,19 @@ impl LiveRun {
         self.ask(position, self.steps[position].wanting(), outside);
         self.steps[position].gang.inspect(|gang| self.ask_for_gang(*gang, outside));
         self.verdict(position)
+    }
+
+    /// So that whoever watches a step learns what it needs.
+    fn note_of_wait(&self, position: usize) -> Option<String> {
+        let approval =
+            || format!("`neap approve {} {}`", self.record.id, self.plan.workflow.step(position).0);
+        let sought = || self.sought(position, 0).filter(|_| self.task(position).each.is_none());
+        self.task(position)
+            .approve
+            .as_ref()
+            .map(|_| approval())
+            .or_else(sought)
+            .map(|awaited| format!("it waits for {awaited}"))
     }
 
     /// Of a step that has begun, if it is over.
@@ -174,7 +189,8 @@ impl LiveRun {
             None if step.unsettled > 0 => State::Cancelled,
             None => State::Succeeded,
         };
-        Some(StepRecord { state, ..step.record.clone() })
+        let note = step.record.note.clone().filter(|note| Some(note) != self.note_of_wait(position).as_ref());
+        Some(StepRecord { state, note, ..step.record.clone() })
     }
 
     /// The run's timeout spares the steps that are there to clean up.
@@ -218,19 +234,19 @@ impl LiveRun {
     fn finish(&mut self, now: Time, outside: &mut Outside) {
         let broken = (0..self.steps.len()).filter(|position| self.legacy(*position) == Legacy::Broken);
         let broken = broken.min_by_key(|position| self.steps[*position].record.state != State::Failed);
-        self.record.state = match self.record.stop {
-            _ if broken.is_none() => State::Succeeded,
-            Some(Cause::Cancelled) => State::Cancelled,
+        self.record.state = match (self.record.stop, broken.map(|position| self.steps[position].record.state))
+        {
+            (Some(Cause::Timeout), _) => State::Failed,
+            (_, None) => State::Succeeded,
+            (Some(Cause::Cancelled), _) | (None, Some(State::Cancelled)) => State::Cancelled,
             _ => State::Failed,
         };
         self.record.ended_at = Some(self.last_end.unwrap_or(now));
         self.run_timers().for_each(|timer| _ = outside.timers.remove(&timer));
-        match broken {
-            None => self.tell(Occasion::Success, None, None, now, outside),
-            Some(position) if self.record.state == State::Failed => {
-                self.tell_of_failure(position, now, outside)
-            }
-            Some(_) => {}
+        match self.record.state {
+            State::Succeeded => self.tell(Occasion::Success, None, None, now, outside),
+            State::Failed => self.tell_of_failure(broken.unwrap_or(0), now, outside),
+            _ => {}
         }
         self.save(outside);
         outside

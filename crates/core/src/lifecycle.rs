@@ -6,7 +6,7 @@ use neap_spec::{Cause, RunId, State, Time};
 
 use crate::gate::Counts;
 use crate::run::LiveRun;
-use crate::{Core, Errand, Outside, Refusal, Timer};
+use crate::{Core, Errand, Outside, Question, Refusal, Timer};
 
 /// Keeps one commit small however much room has opened. The next pass follows at once.
 const GRANTS_IN_A_PASS: usize = 1024;
@@ -55,10 +55,15 @@ impl Core {
         Ok(())
     }
 
-    /// Whether a run, or the one that it is a step of, has not ended.
+    /// Whether a run, or one that it has come of, has not ended.
     pub fn is_using(&self, run: &Run) -> bool {
         self.runs.contains_key(&run.id)
-            || run.parent().is_some_and(|parent| self.runs.contains_key(&parent.run))
+            || run
+                .parent()
+                .map(|parent| parent.run)
+                .into_iter()
+                .chain(run.top)
+                .any(|above| self.runs.contains_key(&above))
     }
 
     /// Notes that some of an ended run's files are about to go.
@@ -184,8 +189,18 @@ impl Core {
         change(run, &mut self.outside);
         self.gate.recount(&run.record.queue, before, Counts::of(run));
         if run.record.state.has_ended() {
-            let due = run.record.own_due_time().filter(|_| run.record.state == State::Succeeded);
-            self.outside.errands.extend(due.map(|time| Errand::Succeeded(run.record.path(), time)));
+            match run.record.own_due_time().map(|time| (run.record.path(), time)) {
+                Some((path, time)) if run.record.state == State::Succeeded => {
+                    self.outside.errands.push_back(Errand::Succeeded(path, time))
+                }
+                // If it never began, an earlier run stands for its time again.
+                Some((path, time))
+                    if run.record.started_at.is_none() && self.outside.awaited.contains_key(&path) =>
+                {
+                    self.outside.effects.questions.push(Question { path, first: time, last: time })
+                }
+                _ => {}
+            }
             if self.cluster.expired.iter().any(|queue| run.record.queue.is_within(queue)) {
                 self.review_catalog_soon();
             }

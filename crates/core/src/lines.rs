@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use neap_model::{Origin, Run};
-use neap_spec::{FullPath, RunId, Time};
+use neap_spec::{FullPath, Overlap, RunId, Time};
 
 use crate::run::LiveRun;
 use crate::{Core, Waiting};
@@ -16,6 +16,9 @@ pub(crate) struct Lines {
 
 /// Each backfill, by its first run, has a lane of its own, and all other runs share one.
 type Line = BTreeMap<Option<RunId>, Lane>;
+
+/// A place, and its lane.
+type Waiter = ((Time, RunId), Option<RunId>);
 
 #[derive(Default)]
 struct Lane {
@@ -96,21 +99,52 @@ impl Core {
     pub(crate) fn open_lines(&mut self) {
         while let Some(path) = self.lines.stirred.pop_first() {
             let Some(line) = self.lines.all.get(&path) else { continue };
-            let open = line.iter().filter(|(_, lane)| lane.going.len() < lane.parallel as usize);
             let Some((place @ (_, id), key)) =
-                open.filter_map(|(key, lane)| Some((*lane.waiting.first()?, *key))).min()
+                self.awaited_in_line(&path, line).or_else(|| self.next_in_line(line))
             else {
                 continue;
             };
-            if line.values().map(|lane| lane.going.len()).sum::<usize>()
-                < self.most_at_once(&self.runs[&id]) as usize
-            {
-                let lane = self.lines.all.entry(path.clone()).or_default().entry(key).or_default();
-                _ = (lane.waiting.remove(&place), lane.going.insert(id));
-                self.lines.stirred.insert(path);
-                self.pass_gate(id);
-            }
+            let lane = self.lines.all.entry(path.clone()).or_default().entry(key).or_default();
+            _ = (lane.waiting.remove(&place), lane.going.insert(id));
+            self.lines.stirred.insert(path);
+            self.pass_gate(id);
         }
+    }
+
+    /// Where only the latest due time matters, it does not wait for a whole backfill.
+    fn next_in_line(&self, line: &Line) -> Option<Waiter> {
+        let open = line.iter().filter(|(_, lane)| lane.going.len() < lane.parallel as usize);
+        let yields = |((_, id), key): &Waiter| {
+            key.is_some()
+                && self.runs[id]
+                    .plan
+                    .workflow
+                    .routine
+                    .schedule
+                    .as_ref()
+                    .is_some_and(|schedule| schedule.overlap != Overlap::Queue)
+        };
+        let next = open
+            .filter_map(|(key, lane)| Some((*lane.waiting.first()?, *key)))
+            .min_by_key(|waiter| (yields(waiter), *waiter));
+        next.filter(|((_, id), _)| {
+            line.values().map(|lane| lane.going.len()).sum::<usize>()
+                < self.most_at_once(&self.runs[id]) as usize
+        })
+    }
+
+    /// One that a run of its own workflow waits for has that run's place, or neither could go on.
+    fn awaited_in_line(&self, path: &FullPath, line: &Line) -> Option<Waiter> {
+        let own = self
+            .outside
+            .awaited
+            .get(path)?
+            .iter()
+            .filter(|(id, _)| line.values().any(|lane| lane.going.contains(&id.run)));
+        let times = Some(own.flat_map(|(_, times)| times).collect::<BTreeSet<_>>())
+            .filter(|times| !times.is_empty())?;
+        let mut waiting = line.iter().flat_map(|(key, lane)| lane.waiting.iter().map(|place| (*place, *key)));
+        waiting.find(|((_, id), _)| times.contains(&self.runs[id].record.due().time))
     }
 
     pub(crate) fn wait_in_line(&self, run: &LiveRun) -> Option<Waiting> {

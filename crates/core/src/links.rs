@@ -1,10 +1,11 @@
 //! The other workflows that a manifest names: those that its steps run, and those that they wait for.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use indexmap::IndexMap;
 use neap_model::{Called, Definition};
-use neap_spec::{FullPath, Invalid, Manifest, Name, Problem, Role, limits, linked};
+use neap_spec::{FullPath, Invalid, Manifest, Name, Problem, Role, Task, limits, linked};
 
 use crate::{Core, Refusal, Rights, Submission, Target, containers};
 
@@ -49,6 +50,15 @@ impl Search<'_> {
             if let Some(path) =
                 task.awaited().and_then(|name| linked(name, &queue)).filter(|_| self.checks_waits)
             {
+                if manifest.path().as_ref() == Some(&path)
+                    && task.wait.as_ref().is_some_and(|wait| wait.to.is_none())
+                {
+                    let hint = "for its previous run, give `from` and `to` as \"{{ interval_start }}\"";
+                    return Err(Invalid::new("this run would wait for itself")
+                        .hint(hint)
+                        .at(["wait"])
+                        .under(&field));
+                }
                 let unscheduled = || {
                     Invalid::new(format!("`{path}` has no schedule, and so no due times"))
                         .hint("give it one, or run it as a step with `workflow`")
@@ -61,10 +71,38 @@ impl Search<'_> {
             if let Some((call, path)) =
                 task.workflow.as_ref().and_then(|call| Some((call, linked(&call.name, &queue)?)))
             {
-                self.follow(path, &call.params).map_err(|invalid| invalid.at(["workflow"]).under(&field))?;
+                self.follow(path.clone(), &call.params)
+                    .map_err(|invalid| invalid.at(["workflow"]).under(&field))?;
+                if let Some(lock) = self.shared_lock(task, path) {
+                    let invalid = Invalid::new(format!(
+                        "this step would hold the lock `{lock}` while its own run waits for it"
+                    ));
+                    return Err(invalid.hint("take it in only one of them").at(["locks"]).under(&field));
+                }
             }
         }
         Ok(())
+    }
+
+    /// One of a step's that is also taken in what it runs, however indirectly.
+    fn shared_lock<'t>(&self, step: &'t Task, called: FullPath) -> Option<&'t Name> {
+        let (mut open, mut seen) =
+            (Vec::from_iter((!step.locks.is_empty()).then_some(called)), BTreeSet::new());
+        while let Some(path) = open.pop() {
+            for (_, task) in self
+                .found
+                .get(&path)
+                .filter(|_| seen.insert(path.clone()))
+                .iter()
+                .flat_map(|one| one.manifest.tasks())
+            {
+                if let Some(lock) = step.locks.keys().find(|lock| task.locks.contains_key(*lock)) {
+                    return Some(lock);
+                }
+                open.extend(task.workflow.as_ref().and_then(|call| linked(&call.name, &path.queue)));
+            }
+        }
+        None
     }
 
     fn follow(&mut self, path: FullPath, params: &IndexMap<String, String>) -> Result<(), Invalid> {
@@ -96,6 +134,34 @@ impl Core {
     /// What the user may not see is not there.
     pub(crate) fn seen_definition(&self, rights: &Rights, path: &FullPath) -> Option<Arc<Definition>> {
         self.catalog.definitions.get(path).filter(|_| rights.may(Role::Viewer, &path.queue)).cloned()
+    }
+
+    /// Refuses to delete what a definition that stays still names. One that the user cannot change does not stand in the way.
+    pub fn require_unnamed(
+        &self,
+        rights: &Rights,
+        leaving: &[Arc<Definition>],
+        replaced: &BTreeSet<FullPath>,
+    ) -> Result<(), Refusal> {
+        let leaving: BTreeSet<_> = leaving.iter().map(|one| one.path()).collect();
+        let staying = self
+            .catalog
+            .definitions
+            .iter()
+            .take_while(|_| !leaving.is_empty())
+            .filter(|(path, _)| !leaving.contains(*path) && !replaced.contains(*path));
+        for (path, definition) in staying {
+            let tasks = definition.manifest.tasks();
+            let mut named = tasks.iter().filter_map(|(_, task)| linked(task.linked()?, &path.queue));
+            if let Some(gone) =
+                named.find(|other| leaving.contains(other) && rights.may(Role::Submitter, &path.queue))
+            {
+                return Err(Refusal::Conflict(format!(
+                    "`{path}` needs `{gone}`; change or delete that first"
+                )));
+            }
+        }
+        Ok(())
     }
 
     /// What a run runs has the run's rights, so it must be of the same tenant, and for the server's rights, the owner's.

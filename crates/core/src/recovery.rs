@@ -5,7 +5,7 @@
 use std::collections::BTreeSet;
 
 use neap_model::{Attempt, Cleared, RunHistory, StepRecord};
-use neap_spec::{Cause, Name, Occasion, Role, RunId, State, Time, When, suggest};
+use neap_spec::{Cause, Name, Occasion, Role, RunId, State, Task, Time, When, suggest};
 
 use crate::attempt::Try;
 use crate::flow::Legacy;
@@ -80,20 +80,38 @@ impl LiveRun {
         })
     }
 
+    fn has_lost_outputs(&self, position: usize) -> bool {
+        self.steps[position]
+            .results
+            .values()
+            .any(|id| self.record.cleared != Cleared::Nothing || id.serial <= self.record.cleared_serials)
+    }
+
     /// With all that follows, and where the directories are gone, the steps whose outputs those need.
     fn redo(&self, wholly: Vec<usize>, partly: Vec<usize>) -> Result<Redo, Refusal> {
-        let (id, is_cleared) = (self.record.id, self.record.cleared != Cleared::Nothing);
+        let id = self.record.id;
         if self.record.stop.is_some() && !self.record.state.has_ended() {
             return Err(Refusal::Conflict(format!("{id} is being stopped; wait for it to end")));
         }
-        let (named, mut wholly) = ([&wholly[..], &partly].concat(), wholly);
-        let with_later = [self.graph.descendants(&named), named.clone()].concat();
-        let needed = self.graph.ancestors(&with_later).into_iter().chain(named.clone());
-        wholly.extend(needed.filter(|position| is_cleared && !self.task(*position).outputs.is_empty()));
-        wholly.extend(partly.iter().filter(|position| self.steps[**position].gang.is_some()));
-        let wholly: Vec<_> = wholly.into_iter().flat_map(|position| self.fellows(position)).collect();
-        let later = self.graph.descendants(&[&wholly[..], &partly].concat());
-        let wholly: BTreeSet<_> = wholly.into_iter().chain(later).collect();
+        let of_gangs = partly.iter().copied().filter(|position| self.steps[*position].gang.is_some());
+        let (mut next, mut wholly): (Vec<_>, _) =
+            (wholly.into_iter().chain(of_gangs).collect(), BTreeSet::new());
+        // A step that runs again for its outputs takes those after it along, which may need more.
+        loop {
+            wholly.extend(next.into_iter().flat_map(|position| self.fellows(position)));
+            wholly.extend(self.graph.descendants(&wholly.iter().chain(&partly).copied().collect::<Vec<_>>()));
+            let all: Vec<_> = wholly.iter().chain(&partly).copied().collect();
+            next = self
+                .graph
+                .ancestors(&all)
+                .into_iter()
+                .chain(all)
+                .filter(|position| !wholly.contains(position) && self.has_lost_outputs(*position))
+                .collect();
+            if next.is_empty() {
+                break;
+            }
+        }
         let redo = Redo {
             partly: partly.into_iter().filter(|position| !wholly.contains(position)).collect(),
             wholly,
@@ -118,6 +136,7 @@ impl LiveRun {
                 self.withdraw_gang(gang, outside);
                 self.gangs[gang] = LiveGang::new(self.gangs[gang].steps.clone());
             }
+            self.value_bytes -= self.steps[position].value_bytes;
             let items = self.steps[position].record.items.take().filter(|_| redo.partly.contains(&position));
             self.steps[position] =
                 self.fresh_step(position, self.steps[position].duration_key, self.steps[position].remaining);
@@ -160,9 +179,34 @@ impl LiveRun {
         steps.into_iter().for_each(|position| self.close_if_done(position, now, outside));
     }
 
-    fn require_approver(&self, position: usize, rights: &Rights) -> Result<(), Refusal> {
+    /// A mark must not be a way round an approval: the step's own, one in a run that it stands for, or one after it that may be skipped.
+    fn require_way_past(&self, position: usize, state: State, rights: &Rights) -> Result<(), Refusal> {
+        let later = self.graph.descendants(&[position]);
+        let is_optional = |position: &usize| {
+            let step = self.step(*position);
+            step.condition.is_some() || step.task.each.is_some() || step.when == When::Failure
+        };
+        let may_be_skipped = state == State::Skipped || later.iter().any(is_optional);
+        let passed: Vec<_> = later
+            .into_iter()
+            .filter(|_| may_be_skipped)
+            .chain([position])
+            .map(|position| self.task(position))
+            .collect();
+        let has_calls = passed.iter().any(|task| task.workflow.is_some());
+        let called = self
+            .plan
+            .called
+            .values()
+            .filter(|_| has_calls)
+            .flat_map(|one| one.manifest.tasks())
+            .map(|(_, task)| task);
+        passed.into_iter().chain(called).try_for_each(|task| self.require_approver(task, rights))
+    }
+
+    fn require_approver(&self, task: &Task, rights: &Rights) -> Result<(), Refusal> {
         rights.require(Role::Submitter, &self.record.queue)?;
-        match self.task(position).approve.as_ref().filter(|approval| !approval.by.is_empty()) {
+        match task.approve.as_ref().filter(|approval| !approval.by.is_empty()) {
             Some(approval) if !rights.is_owner() && !approval.by.iter().any(|who| rights.is(who)) => {
                 let names: Vec<_> = approval.by.iter().map(ToString::to_string).collect();
                 Err(rights.refuse(
@@ -206,6 +250,9 @@ impl Core {
             (run.record.state, run.record.started_at, run.record.ended_at) = (State::Waiting, None, None);
             // Nobody needs telling that a repair is late.
             run.record.told = vec![Occasion::Late];
+            if run.record.cleared != Cleared::Nothing {
+                run.record.cleared_serials = run.last_serial;
+            }
             (run.record.cleared, run.last_end, run.busy_at) = (Cleared::Nothing, None, now);
             self.take_in(run);
         }
@@ -302,7 +349,9 @@ impl Core {
                     }
                 )));
             }
-            run.require_approver(position, rights).and(run.require_reachable(position)).map(|()| position)
+            run.require_way_past(position, state, rights)
+                .and(run.require_reachable(position))
+                .map(|()| position)
         };
         let unended = self
             .runs
@@ -348,7 +397,7 @@ impl Core {
         if asking.iter().any(|(other, _)| *other != position) {
             return Err(Refusal::Conflict(format!("several steps of {id} wait for approval; name one")));
         }
-        run.require_approver(position, rights)?;
+        run.require_approver(run.task(position), rights)?;
         let (cause, verb) = if is_given { (None, "approved") } else { (Some(Cause::Rejected), "rejected") };
         let message = format!(
             "{} {verb} it{}",

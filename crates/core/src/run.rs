@@ -91,6 +91,7 @@ pub(crate) struct LiveStep {
     pub results: BTreeMap<u32, AttemptId>,
     /// Those of its tasks that have succeeded, by index, until it ends.
     pub own_values: BTreeMap<u32, BTreeMap<Name, String>>,
+    pub value_bytes: usize,
     /// As later steps get them.
     pub values: BTreeMap<Name, String>,
     pub inputs: Option<Arc<[Input]>>,

@@ -7,7 +7,7 @@ use neap_model::{Cursor, Definition, Identity, Origin, Plan, Run};
 use neap_spec::{FullPath, Missed, Name, Occasion, Overlap, Period, RunId, Schedule, State, Time, Workflow};
 
 use crate::run::LiveRun;
-use crate::{Accounts, Core, Refusal, Submission, Target};
+use crate::{Accounts, Core, Errand, Refusal, Submission, Target};
 
 /// A due time that is acted on later than this was missed.
 const GRACE: Period = Period::seconds(60);
@@ -66,6 +66,8 @@ impl Core {
     pub(crate) fn restart_schedule(&mut self, path: &FullPath, now: Time) {
         self.move_cursor(path, now, None);
         self.lines.stirred.insert(path.clone());
+        let waiting = self.outside.awaited.get(path).into_iter().flat_map(|vigils| vigils.keys());
+        self.outside.errands.extend(waiting.map(|id| Errand::BeginVigil(*id)));
     }
 
     /// What would have been due while it was paused never is.

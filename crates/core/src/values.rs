@@ -130,20 +130,22 @@ impl LiveRun {
     pub fn keep_values(&mut self, attempt: &Attempt, ending: &Ending) {
         if !ending.values.is_empty() {
             self.value_bytes += bytes(&ending.values);
+            self.steps[attempt.step].value_bytes += bytes(&ending.values);
             self.steps[attempt.step].own_values.insert(attempt.index, ending.values.clone());
         }
     }
 
-    /// For a step that has ended. One of several tasks gives each value as a JSON array, in the order of their indexes.
+    /// For a step that has ended. One of several tasks gives each value as a JSON array, by index.
     pub fn wind_up(&mut self, position: usize) {
         let (task, step) = (&self.plan.workflow.step(position).1.task, &mut self.steps[position]);
         let mut own = std::mem::take(&mut step.own_values);
+        let count = step.count;
         let mut gather = |name: &Name| {
-            let all: Vec<_> = own.values_mut().filter_map(|values| values.remove(name)).collect();
+            let mut all = (0..count).map(|index| own.get_mut(&index)?.remove(name));
             if task.each.is_some() || task.count() > 1 {
-                serde_json::Value::from(all).to_string()
+                serde_json::Value::from_iter(all).to_string()
             } else {
-                all.concat()
+                all.next().flatten().unwrap_or_default()
             }
         };
         step.values = task.values.iter().map(|name| (name.clone(), gather(name))).collect();

@@ -24,8 +24,7 @@ pub struct Question {
 impl LiveRun {
     /// The full path of the workflow that a step runs or waits for.
     pub fn linked(&self, position: usize) -> Option<FullPath> {
-        let task = self.task(position);
-        task.awaited().or(task.workflow.as_ref().map(|call| call.name.as_str()))?.parse().ok()
+        self.task(position).linked()?.parse().ok()
     }
 
     pub fn admit_vigils(&mut self, position: usize, tasks: u32, now: Time, outside: &mut Outside) {
@@ -34,7 +33,7 @@ impl LiveRun {
             let vigil = self.vigil(position, next, now);
             self.mark_started(position, now, outside);
             outside.effects.changes.attempts.insert(vigil.id, vigil.clone());
-            if let Some(approval) = &self.task(position).approve {
+            if let Some(approval) = self.task(position).approve.as_ref().filter(|_| vigil.index == 0) {
                 let message = self.values(position, vigil.index, 1).fill(&approval.message);
                 let detail =
                     format!("`neap approve {} {}` lets it go on. {message}", self.record.id, vigil.step_name);
@@ -115,7 +114,7 @@ impl LiveRun {
             None => (
                 Some(Cause::Child),
                 Some(format!(
-                    "its run {child} {}",
+                    "its run {child} {}; see `neap logs {child}`",
                     if state == State::Failed { "failed" } else { "was cancelled" }
                 )),
             ),
@@ -142,6 +141,7 @@ impl Core {
                         last: *last,
                     });
                     self.outside.effects.questions.extend(question);
+                    self.lines.stirred.insert(path.clone());
                     self.outside.awaited.entry(path).or_default().insert(id, times);
                 },
             ),
@@ -230,6 +230,10 @@ impl Core {
         submission.overrides.priority = Some(plan.workflow.priority);
         let child = self.submit(&submission, now).map_err(|refusal| refusal.to_string())?;
         self.runs.entry(top).and_modify(|top| top.called_runs += 1);
+        self.change(child, |run, outside| {
+            run.record.top = Some(top);
+            run.save(outside);
+        });
         if let Some(vigil) = self.runs.get_mut(&id.run).and_then(|run| run.vigils.get_mut(&id.serial)) {
             vigil.child = Some(child);
             self.outside.effects.changes.attempts.insert(id, vigil.clone());

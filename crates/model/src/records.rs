@@ -148,12 +148,18 @@ pub struct Run {
     pub told: Vec<Occasion>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub cleared: Cleared,
+    /// The directories of its attempts up to this one went before it was taken up again.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub cleared_serials: u32,
+    /// The run that it has come of, through however many steps.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub top: Option<RunId>,
 }
 
 impl Run {
     pub fn new(id: RunId, FullPath { queue, name }: FullPath, user: Name, now: Time) -> Self {
         let (state, started_at, ended_at, stop, key, origin, due) = Default::default();
-        let (version, note, retried, notices, told, cleared) = Default::default();
+        let (version, note, retried, notices, told, cleared, cleared_serials, top) = Default::default();
         Self {
             id,
             name,
@@ -173,6 +179,8 @@ impl Run {
             notices,
             told,
             cleared,
+            cleared_serials,
+            top,
         }
     }
 
@@ -188,9 +196,9 @@ impl Run {
         self.due.clone().unwrap_or_else(|| Due::at(self.created_at))
     }
 
-    /// The due time of its own definition that it is for. A step's run only borrows its parent's.
+    /// The due time of its own definition that it is for. A step's run only borrows its parent's, and a draft stands for none.
     pub fn own_due_time(&self) -> Option<Time> {
-        self.due.as_ref().filter(|_| self.parent().is_none()).map(|due| due.time)
+        self.due.as_ref().filter(|_| self.parent().is_none() && self.version.is_some()).map(|due| due.time)
     }
 }
 

@@ -5,14 +5,17 @@ use std::cmp::Ordering;
 use std::collections::VecDeque;
 
 use crate::problem::quoted;
-use crate::{Invalid, limits};
+use crate::{Invalid, limits, suggest};
 
+const STATES: [&str; 4] = ["succeeded", "failed", "cancelled", "skipped"];
 const SYMBOLS: [&str; 11] = ["==", "!=", "<=", ">=", "<", ">", "(", ")", "[", "]", ","];
 
 #[derive(Clone, Copy, PartialEq)]
 enum Token<'a> {
     Symbol(&'a str),
     Text(&'a str),
+    /// A number, `true` or `false`.
+    Bare(&'a str),
     /// What a template could hold.
     Name(&'a str),
 }
@@ -29,6 +32,10 @@ fn tokens(text: &str) -> Result<Vec<Token<'_>>, Invalid> {
         let (token, after) = if let Some((open, close)) = enclosed {
             let unclosed = || refusal(format!("a `{open}` is not closed"));
             let (inside, after) = rest[open.len()..].split_once(close).ok_or_else(unclosed)?;
+            if open == close && inside.contains("{{") {
+                return Err(Invalid::new("nothing is filled in between quotes")
+                    .hint("write the name bare, as in `region == 'north'`"));
+            }
             (if open == close { Token::Text(inside) } else { Token::Name(inside.trim()) }, after)
         } else if let Some(symbol) = SYMBOLS.into_iter().find(|symbol| rest.starts_with(symbol)) {
             (Token::Symbol(symbol), &rest[symbol.len()..])
@@ -38,7 +45,7 @@ fn tokens(text: &str) -> Result<Vec<Token<'_>>, Invalid> {
             let token = match word {
                 "" => return Err(refusal(format!("cannot read the condition from {}", quoted(rest)))),
                 "and" | "or" | "not" | "in" => Token::Symbol(word),
-                _ if number(word).is_some() || matches!(word, "true" | "false") => Token::Text(word),
+                _ if number(word).is_some() || matches!(word, "true" | "false") => Token::Bare(word),
                 _ => Token::Name(word),
             };
             (token, after)
@@ -59,9 +66,31 @@ fn compare(left: &str, right: &str) -> Ordering {
     whole.or_else(|| number(left)?.partial_cmp(&number(right)?)).unwrap_or_else(|| left.cmp(right))
 }
 
+struct Operand<'a> {
+    token: Token<'a>,
+    text: Cow<'a, str>,
+}
+
+impl Operand<'_> {
+    /// What is in quotes is text, even if it looks like a number.
+    fn equals(&self, other: &Self) -> Result<bool, Invalid> {
+        match (self.token, other.token) {
+            (Token::Name(name), Token::Text(text)) | (Token::Text(text), Token::Name(name))
+                if name.starts_with("steps.") && name.ends_with(".state") && !STATES.contains(&text) =>
+            {
+                Err(Invalid::new(format!("no step ends as {}", quoted(text))).hint(suggest(text, STATES)))
+            }
+            (Token::Text(_), _) | (_, Token::Text(_)) => Ok(self.text == other.text),
+            _ => Ok(compare(&self.text, &other.text).is_eq()),
+        }
+    }
+}
+
 struct Evaluation<'a, F> {
     tokens: VecDeque<Token<'a>>,
     value: F,
+    /// Whether the part that is being read can still change the answer.
+    counts: bool,
 }
 
 impl<'a, F: Fn(&str) -> Result<Cow<'a, str>, Invalid>> Evaluation<'a, F> {
@@ -74,14 +103,17 @@ impl<'a, F: Fn(&str) -> Result<Cow<'a, str>, Invalid>> Evaluation<'a, F> {
     }
 
     fn any(&mut self, depth: usize) -> Result<bool, Invalid> {
-        let mut holds = false;
+        let (mut holds, counts) = (false, self.counts);
         loop {
             let mut all = self.one(depth)?;
             while self.takes("and") {
+                self.counts &= all;
                 all &= self.one(depth)?;
             }
             holds |= all;
-            if !self.takes("or") {
+            let has_more = self.takes("or");
+            self.counts = counts && !(has_more && holds);
+            if !has_more {
                 return Ok(holds);
             }
         }
@@ -98,70 +130,73 @@ impl<'a, F: Fn(&str) -> Result<Cow<'a, str>, Invalid>> Evaluation<'a, F> {
             return self.any(depth + 1).and_then(|holds| self.expect(")").map(|()| holds));
         }
         let left = self.operand()?;
-        let left = left.as_ref();
         if self.takes("not") {
-            return self.expect("in").and_then(|()| Ok(!self.is_listed(left)?));
+            return self.expect("in").and_then(|()| Ok(!self.is_listed(&left)?));
         }
         if self.takes("in") {
-            return self.is_listed(left);
+            return self.is_listed(&left);
         }
-        let tests = [
-            Ordering::is_eq,
-            Ordering::is_ne,
-            Ordering::is_le,
-            Ordering::is_ge,
-            Ordering::is_lt,
-            Ordering::is_gt,
-        ];
-        let Some((symbol, test)) = SYMBOLS.into_iter().zip(tests).find(|(symbol, _)| self.takes(symbol))
+        if let Some(symbol) = ["==", "!="].into_iter().find(|symbol| self.takes(symbol)) {
+            return Ok(left.equals(&self.operand()?)? == (symbol == "=="));
+        }
+        let tests = [Ordering::is_le, Ordering::is_ge, Ordering::is_lt, Ordering::is_gt];
+        let Some((_, test)) =
+            ["<=", ">=", "<", ">"].into_iter().zip(tests).find(|(symbol, _)| self.takes(symbol))
         else {
             return Ok(!["", "0", "false", "no", "off", "[]"]
                 .iter()
-                .any(|word| left.eq_ignore_ascii_case(word)));
+                .any(|word| left.text.eq_ignore_ascii_case(word)));
         };
-        let right = self.operand()?;
-        let right = right.as_ref();
+        let (left, right) = (left.text, self.operand()?.text);
         // By the order of texts, `error > 0` would hold.
-        if symbol.starts_with(['<', '>'])
-            && number(left).is_some() != number(right).is_some()
-            && !left.is_empty()
-            && !right.is_empty()
-        {
-            return Err(Invalid::new(format!("{} and {} are not both numbers", quoted(left), quoted(right))));
+        if self.counts && number(&left).is_some() != number(&right).is_some() {
+            return Err(Invalid::new(format!(
+                "{} and {} are not both numbers",
+                quoted(&left),
+                quoted(&right)
+            )));
         }
-        Ok(test(compare(left, right)))
+        Ok(test(compare(&left, &right)))
     }
 
-    fn is_listed(&mut self, value: &str) -> Result<bool, Invalid> {
+    fn is_listed(&mut self, value: &Operand<'a>) -> Result<bool, Invalid> {
         self.expect("[")?;
-        let mut is_listed = compare(value, self.operand()?.as_ref()).is_eq();
+        let mut is_listed = value.equals(&self.operand()?)?;
         while self.takes(",") {
-            is_listed |= compare(value, self.operand()?.as_ref()).is_eq();
+            is_listed |= value.equals(&self.operand()?)?;
         }
         self.expect("]").map(|()| is_listed)
     }
 
-    fn operand(&mut self) -> Result<Cow<'a, str>, Invalid> {
+    fn operand(&mut self) -> Result<Operand<'a>, Invalid> {
         match self.tokens.pop_front() {
-            Some(Token::Text(text)) => Ok(text.into()),
-            Some(Token::Name(name)) => (self.value)(name),
+            Some(token @ (Token::Text(text) | Token::Bare(text))) => Ok(Operand { token, text: text.into() }),
+            Some(token @ Token::Name(name)) => Ok(Operand { token, text: (self.value)(name)? }),
             Some(Token::Symbol(symbol)) => Err(refusal(format!("expected a value before `{symbol}`"))),
             None => Err(refusal("the condition ends where a value should be".into())),
         }
     }
+
+    fn whole(mut self) -> Result<bool, Invalid> {
+        let holds = self.any(0)?;
+        match self.tokens.front() {
+            Some(Token::Symbol(text) | Token::Text(text) | Token::Bare(text) | Token::Name(text)) => {
+                Err(refusal(format!("expected `and` or `or` before {}", quoted(text))))
+            }
+            None => Ok(holds),
+        }
+    }
 }
 
-/// Every part is worked out, so that one evaluation finds every mistake.
-pub fn holds<'a>(
-    condition: &'a str,
-    value: impl Fn(&str) -> Result<Cow<'a, str>, Invalid>,
-) -> Result<bool, Invalid> {
-    let mut evaluation = Evaluation { tokens: tokens(condition)?.into(), value };
-    let holds = evaluation.any(0)?;
-    match evaluation.tokens.front() {
-        Some(Token::Symbol(text) | Token::Text(text) | Token::Name(text)) => {
-            Err(refusal(format!("expected `and` or `or` before {}", quoted(text))))
-        }
-        None => Ok(holds),
-    }
+pub fn holds<'a>(condition: &'a str, value: impl Fn(&str) -> Cow<'a, str>) -> Result<bool, Invalid> {
+    Evaluation { tokens: tokens(condition)?.into(), value: |name: &str| Ok(value(name)), counts: true }
+        .whole()
+}
+
+/// Finds the mistakes that depend on no value.
+pub(crate) fn check(condition: &str, check_name: impl Fn(&str) -> Result<(), Invalid>) -> Option<Invalid> {
+    let value = |name: &str| check_name(name).map(|()| "".into());
+    tokens(condition)
+        .and_then(|tokens| Evaluation { tokens: tokens.into(), value, counts: false }.whole())
+        .err()
 }

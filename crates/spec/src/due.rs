@@ -36,10 +36,18 @@ impl Due {
             "interval_start" => Moment::Exact(self.interval_start),
             _ => return None,
         };
-        Some(self.shift(start, shifts).and_then(|time| match (format, start) {
-            (Some(format), _) => self.format(time, crate::template::literal(format).unwrap_or(format)),
-            (None, Moment::Day(_)) => Ok(self.zone.clock(time).date().to_string()),
-            (None, _) => Ok(time.plain()),
+        Some(self.shift(start, shifts).and_then(|time| {
+            match (format, start) {
+                (Some(format), _) => self.format(time, crate::template::literal(format).unwrap_or(format)),
+                (None, Moment::Day(_))
+                    if time != Moment::Day(self.zone.clock(time).date()).first(&self.zone) =>
+                {
+                    Err(Invalid::new("a date moves by whole days")
+                        .hint("a month is `1mo`; for hours and minutes, use `due_time`"))
+                }
+                (None, Moment::Day(_)) => Ok(self.zone.clock(time).date().to_string()),
+                (None, _) => Ok(time.plain()),
+            }
         }))
     }
 

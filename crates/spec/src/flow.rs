@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
 use crate::read::{Field, Fields, Read};
@@ -92,9 +93,11 @@ impl Each {
             let items = text.split(|c| c == '\n' || by_commas && c == ',').map(str::trim);
             return Ok(items.filter(|item| !item.is_empty()).map(String::from).collect());
         }
-        let items: Vec<serde_json::Value> = serde_json::from_str(text)
+        let items: Vec<&RawValue> = serde_json::from_str(text)
             .map_err(|error| Invalid::new(format!("its list begins with `[` and is not JSON: {error}")))?;
-        items.iter().map(|item| item.as_str().map_or_else(|| Ok(item.to_string()), argument)).collect()
+        // Numbers stay as they were written. A `null` is what a failed task leaves.
+        let items = items.iter().map(|item| item.get()).filter(|item| *item != "null");
+        items.map(|item| argument(&serde_json::from_str(item).unwrap_or_else(|_| item.to_string()))).collect()
     }
 
     pub fn templates(&self) -> &[String] {
@@ -197,6 +200,12 @@ impl Read for Approval {
     fn read(field: &Field) -> Option<Self> {
         if field.is_scalar() {
             let message = String::read(field)?;
+            if message == "false" {
+                return field.refuse(
+                    Invalid::new("a step with `approve` always asks")
+                        .hint("remove the step, or give it an `if`"),
+                );
+            }
             return Some(Self {
                 message: if message == "true" { String::new() } else { message },
                 by: Vec::new(),

@@ -179,7 +179,7 @@ impl Read for Schedule {
             return Some(match text.parse() {
                 Ok(every) => Self { every: Some(every), ..Self::default() },
                 _ if text.starts_with('R') => Self { repeat: Some(Repeat::read(field)?), ..Self::default() },
-                _ => Self { cron: Some(Cron::read(field)?), ..Self::default() },
+                _ => Self { cron: Some(read_cron(field)?), ..Self::default() },
             });
         }
         let mut fields = field.fields()?;
@@ -191,7 +191,7 @@ impl Read for Schedule {
         ];
         let misses = [("latest", Missed::Latest), ("all", Missed::All), ("skip", Missed::Skip)];
         let schedule = Self {
-            cron: fields.optional("cron"),
+            cron: fields.get("cron").and_then(|cron| read_cron(&cron)),
             every: fields.optional("every"),
             repeat: fields.optional("repeat"),
             zone: fields.or_default("zone"),
@@ -222,6 +222,14 @@ impl Read for Schedule {
     }
 }
 
+/// The search for a day that never comes is long, so such a rule is not kept.
+fn read_cron(field: &Field) -> Option<Cron> {
+    let schedule = Schedule { cron: Some(Cron::read(field)?), ..Schedule::default() };
+    let never =
+        || field.refuse(Invalid::new("this rule is never due").hint("no month that it names has that day"));
+    schedule.next_by_rule(Time(0)).and(schedule.cron).or_else(never)
+}
+
 impl PartialEq for Cron {
     fn eq(&self, other: &Self) -> bool {
         self.text == other.text
@@ -242,7 +250,20 @@ impl FromStr for Cron {
             return Err(refusal(&"it is too long, or has a character that no field takes"));
         }
         if !(5..=7).contains(&fields.len()) && !text.trim().starts_with('@') {
-            return Err(refusal(&format!("it has {} fields", fields.len())));
+            let invalid = refusal(&format!("it has {} fields", fields.len()));
+            return Err(if fields.len() == 1 {
+                refusal(&"it is one word").hint("write `@daily`, an interval such as `1mo`, or five fields")
+            } else {
+                invalid
+            });
+        }
+        let minutes = fields
+            .get(usize::from(fields.len() > 5))
+            .and_then(|field| field.split_once('/')?.1.parse::<u32>().ok());
+        if let Some(minutes @ 61..) = minutes {
+            return Err(
+                refusal(&"its minutes begin again each hour").hint(format!("write `every: {minutes}m`"))
+            );
         }
         let (is_quartz, text) = (fields.len() > 5, fields.join(" "));
         let parser = CronParser::builder()

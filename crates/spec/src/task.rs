@@ -187,6 +187,11 @@ impl Task {
         self.wait.as_ref()?.workflow.as_deref()
     }
 
+    /// The workflow that it runs, or waits for.
+    pub fn linked(&self) -> Option<&str> {
+        self.awaited().or(self.workflow.as_ref().map(|call| call.name.as_str()))
+    }
+
     /// It has no process, and takes no room.
     pub fn is_passive(&self) -> bool {
         self.approve.is_some() || self.workflow.is_some() || self.awaited().is_some()

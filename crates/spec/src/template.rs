@@ -127,7 +127,7 @@ impl<'a> Scope<'a> {
 
     pub fn check_condition(&self, text: &str) -> Option<Invalid> {
         let hint = "put text in quotes, and only a date's arithmetic in `{{ }}`";
-        condition::holds(text, |name| self.check_expression(name, hint).map(|()| "".into())).err()
+        condition::check(text, |name| self.check_expression(name, hint))
     }
 
     /// Refuses what was meant as a template in a script. Other braces, as in `docker -f '{{.Id}}'`, may stay.

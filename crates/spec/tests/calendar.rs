@@ -186,13 +186,13 @@ fn dates_go_by_the_schedules_calendar() {
 #[test]
 fn a_condition_compares_values_and_never_reads_them_as_more_of_itself() {
     let value = |name: &str| {
-        Ok(match name {
+        match name {
             "rows" => "10",
             "big" => "9007199254740993",
             "sly" => "x' or 'a' == 'a",
             _ => "",
         }
-        .into())
+        .into()
     };
     let cases = [
         ("rows > 9", true),
@@ -204,12 +204,26 @@ fn a_condition_compares_values_and_never_reads_them_as_more_of_itself() {
         ("sly == 'x'", false),
         ("'2027-01-02' < '2027-01-10'", true),
         ("empty", false),
+        ("rows == '10.0'", false),
+        ("sly == 'x' and sly > 5 or rows > 9 or sly > 5", true),
     ];
     for (text, expected) in cases {
         assert_eq!(condition::holds(text, value), Ok(expected), "{text}");
     }
-    for wrong in ["rows = 1", "rows >", "(rows", "rows 1", "'a", "a && b", "sly > 0", "", &"not ".repeat(100)]
-    {
+    for wrong in [
+        "rows = 1",
+        "rows >",
+        "(rows",
+        "rows 1",
+        "'a",
+        "a && b",
+        "sly > 0",
+        "empty < 1",
+        "'{{ rows }}' == '10'",
+        "steps.a.state == 'success'",
+        "",
+        &"not ".repeat(100),
+    ] {
         assert!(condition::holds(wrong, value).is_err(), "{wrong}");
     }
 }

@@ -105,7 +105,7 @@ async fn show_all(from: Option<Moment>, most: usize, format: Format) -> Result<S
         [local_time(one.time), one.name.to_string(), one.queue.to_string(), one.schedule.clone()]
     };
     terminal::report(format, &coming, |coming| {
-        table(["DUE", "NAME", "QUEUE", "SCHEDULE"], coming.iter().map(row))
+        table(["DUE (LOCAL TIME)", "NAME", "QUEUE", "SCHEDULE"], coming.iter().map(row))
     })
 }
 

@@ -191,3 +191,33 @@ fn restarts_and_the_order_of_events_change_nothing_about_how_runs_end() {
     }
     assert!(repaired > 20, "retries hardly met a failure");
 }
+
+#[test]
+fn cleared_outputs_are_made_again_for_whatever_a_retry_reaches_then_or_later() {
+    let mut rig = Rig::with_cores(4);
+    let run = rig.workflow("steps: {a: {run: x, outputs: a}, b: {run: x, outputs: b}, c: {run: x, after: a}, d: {run: x, after: [a, b]}, side: {run: x}}");
+    rig.succeed_all();
+    rig.core.clear_run(rig.history(run).run, neap_model::Cleared::Directories);
+    rig.settle();
+    rig.retry(run, Some("side")).unwrap();
+    assert_eq!(rig.running(), ["side"]);
+    rig.succeed_all();
+    rig.retry(run, Some("c")).unwrap();
+    assert_eq!(rig.running(), ["a", "b"]);
+    rig.succeed_all();
+    rig.retry(run, Some("c")).unwrap();
+    assert_eq!(rig.running(), ["c"]);
+}
+
+#[test]
+fn neither_a_mark_nor_an_allowed_failure_hides_why_a_run_was_stopped() {
+    let mut rig = Rig::with_cores(4);
+    let cancelled = rig.workflow("steps: {a: {run: x}, b: {run: x}}");
+    rig.cancel(cancelled);
+    rig.obey_stops();
+    rig.mark(cancelled, "a", State::Succeeded).unwrap();
+    let late = rig.workflow("timeout: 1s, steps: {c: {run: x, allow_failure: true}}");
+    rig.pass("2s");
+    rig.obey_stops();
+    assert_eq!([cancelled, late].map(|run| rig.state(run)), [State::Cancelled, State::Failed]);
+}

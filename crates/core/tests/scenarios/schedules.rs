@@ -213,3 +213,25 @@ fn a_frequent_run_waits_for_the_latest_of_a_rare_one_until_its_deadline() {
     rig.be_down("2h");
     assert_eq!(rig.causes(run), [Some(neap_spec::Cause::Timeout)]);
 }
+
+#[test]
+fn a_repair_passes_the_later_run_that_waits_for_it() {
+    let mut rig = Rig::with_cores(4);
+    let previous = "{workflow: inc, from: '{{ interval_start }}', to: '{{ interval_start }}'}";
+    rig.apply(&format!("{{kind: Workflow, name: inc, schedule: 1d, steps: {{before: {{wait: {previous}}}, add: {{run: x, after: before}}}}}}"));
+    rig.backfill("inc", ("2027-01-01", "2027-01-02"), |_| {}).unwrap();
+    rig.mark(RunId(1), "before", State::Succeeded).unwrap();
+    rig.exit("add", 1);
+    rig.retry(RunId(1), None).unwrap();
+    rig.succeed_all();
+    assert_eq!([1, 2].map(|run| rig.state(RunId(run))), [State::Succeeded; 2]);
+}
+
+#[test]
+fn a_wait_follows_an_edit_of_the_other_schedule() {
+    let mut rig = Rig::with_cores(4);
+    rig.apply("{kind: Job, name: up, run: x, schedule: '0 * * * *'}");
+    let run = rig.workflow("steps: {a: {wait: {workflow: up}}}");
+    rig.apply("{kind: Job, name: up, run: x, schedule: '15 * * * *'}");
+    assert_eq!(rig.why(run), "it waits for default/up to succeed for 2027-01-02T08:15:00Z");
+}

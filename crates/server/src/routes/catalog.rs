@@ -60,6 +60,7 @@ pub(crate) async fn apply(State(app): Shared, who: Who, body: Body) -> Result<Js
             .map(|set| turn.core.strays(rights, set, &paths))
             .unwrap_or_default();
         turn.core.check_references(rights, &documents, &strays)?;
+        turn.core.require_unnamed(rights, &strays, &paths)?;
         let applied = turn.core.apply(documents, &rights.user.name, dry_run, turn.now)?;
         if !dry_run {
             applied.iter().for_each(|one| turn.audit_applied(rights, one));
@@ -200,6 +201,7 @@ impl App {
         let delete = move |turn: &mut Turn, rights: &Rights| {
             let definition = find(turn.core, rights, kind, &name)?;
             rights.require(Role::Submitter, &definition.path().queue)?;
+            turn.core.require_unnamed(rights, std::slice::from_ref(&definition), &Default::default())?;
             turn.delete_definition(rights, &definition);
             Ok(deleted(kind, definition.path()))
         };

@@ -5,7 +5,7 @@ use axum::extract::State;
 use axum::http::{StatusCode, Uri};
 use axum::response::Response;
 use neap_api::{self as api, Detail, RunQuery};
-use neap_core::{Rights, Submission, Target};
+use neap_core::{Refusal, Rights, Submission, Target};
 use neap_model::{Program, RunHistory};
 use neap_spec::{FullPath, Invalid, Manifest, Role, RunId, Time, limits};
 use neap_store::RunFilter;
@@ -170,9 +170,23 @@ pub(crate) async fn submit(State(app): Shared, who: Who, body: Body) -> Result<(
     let decide = move |turn: &mut Turn| {
         let rights = caller.rights_in(turn)?;
         if let Some(key) = &submission.key {
-            let in_batch = turn.core.uncommitted().runs.values().find(|run| run.key.as_ref() == Some(key));
-            if let Some(earlier) = in_batch.map(|run| run.id).or(turn.store.run_with_key(key)?) {
-                return Ok((earlier, false));
+            let in_batch =
+                turn.core.uncommitted().runs.values().find(|run| run.key.as_ref() == Some(key)).cloned();
+            let stored = turn.store.run_with_key(key)?.map(|id| turn.store.run(id)).transpose()?.flatten();
+            if let Some(earlier) = in_batch.or(stored) {
+                let name = match &submission.target {
+                    Target::Applied(name) => name.parse().ok(),
+                    Target::Given(manifest, _) => manifest.path(),
+                    Target::Called(path, _) => Some(path.clone()),
+                };
+                if name.is_some_and(|path| path.name != earlier.name) {
+                    return Err(Refusal::Conflict(format!(
+                        "this key has started {}, which is `{}`; choose another",
+                        earlier.id, earlier.name
+                    ))
+                    .into());
+                }
+                return Ok((earlier.id, false));
             }
         }
         turn.core.authorize_run(&rights, &mut submission, &server.queue_rules, &*server.accounts)?;

@@ -198,6 +198,11 @@ impl S3 {
         s3
     }
 
+    /// An empty object. This `curl` would sign a path with `=` as S3 does not.
+    pub fn put(&self, path: &str) {
+        self.call("PUT", &path.replace('=', "%3D")).expect(0);
+    }
+
     pub fn call(&self, method: &str, path: &str) -> Outcome {
         let (keys, url) = (format!("{}:{}", Self::KEY, Self::SECRET), format!("{}/{path}", self.endpoint));
         curl(&[

@@ -104,3 +104,25 @@ for document in filter(None, yaml.load_all(sys.argv[2])):
         "{mistakes}"
     );
 }
+
+#[test]
+fn what_could_only_hang_or_break_a_schedule_is_refused() {
+    let neap = Neap::new();
+    neap.apply("{kind: Job, name: child, run: 'true', locks: db}").expect(0);
+    for (fields, refusal) in [
+        ("schedule: '0 0 30 2 *', run: x", "never due"),
+        ("schedule: '*/90 * * * *', run: x", "`every: 90m`"),
+        ("schedule: 1d, wait: {workflow: a}", "would wait for itself"),
+        ("workflow: child, locks: db", "would hold the lock `db`"),
+        ("run: [echo, '{{ date - 1m }}']", "a month is `1mo`"),
+    ] {
+        neap.apply(&format!("{{kind: Job, name: a, {fields}}}")).expect(2).says(refusal);
+    }
+    neap.apply("{kind: Job, name: a, workflow: child}").expect(0);
+    neap.call("delete job child").expect(3).says("`default/a` needs `default/child`");
+    neap.apply("{kind: Job, name: a, run: 'true'}").expect(0);
+    neap.ok("delete job child");
+    neap.call("rollback a").says("there is no job or workflow `default/child`");
+    neap.ok("run a --key once");
+    neap.call("run --key once -- false").expect(3).says("this key has started");
+}

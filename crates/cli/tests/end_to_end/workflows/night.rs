@@ -99,8 +99,8 @@ fn a_week_is_backfilled_and_its_broken_day_is_told_of_and_repaired() {
 #[ignore = "slow: `make test-cluster` runs it"]
 fn flink_ranks_a_days_products() {
     as_real_root(|| {
-        let flink = python_package("flink", &["--no-deps", "apache-flink-libraries==2.3.*"]);
-        let scripts = python_package("flink-scripts", &["--no-deps", "apache-flink==2.3.*"]);
+        let flink = python_package("flink", &["--no-deps", "apache-flink-libraries==2.3.0"]);
+        let scripts = python_package("flink-scripts", &["--no-deps", "apache-flink==2.3.0"]);
         let night = Night::begin("2026-12-21");
         // The two wheels are one installation.
         Outcome::of(
@@ -110,6 +110,16 @@ fn flink_ranks_a_days_products() {
                 .arg("-r")
                 .args([flink, scripts].map(|wheel| wheel.join("pyflink")))
                 .arg("."),
+        )
+        .expect(0);
+        // They lack one jar of Flink's own distribution.
+        let gateway =
+            "dependency:copy -Dartifact=org.apache.flink:flink-sql-gateway:2.3.0 --quiet --batch-mode";
+        let mut maven = std::process::Command::new("mvn");
+        Outcome::of(
+            maven
+                .args(gateway.split(' '))
+                .arg(format!("-DoutputDirectory={}", night.neap.path("pyflink/opt").display())),
         )
         .expect(0);
         night.neap.ok(&format!(

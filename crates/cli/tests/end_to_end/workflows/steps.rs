@@ -76,7 +76,7 @@ fn a_wait_for_an_object_in_s3_uses_the_tasks_own_keys() {
     let env = json!({"AWS_ENDPOINT_URL": s3.endpoint, "AWS_ACCESS_KEY_ID": S3::KEY, "AWS_SECRET_ACCESS_KEY": {"secret": "s3"}});
     let [object, folder] = ["day=1/_SUCCESS", "day=1/"]
         .map(|key| json!({"wait": {"s3": format!("s3://lake/{key}"), "every": "100ms"}}));
-    s3.call("PUT", "lake/day=10/_SUCCESS").expect(0);
+    s3.put("lake/day=10/_SUCCESS");
     let run = neap.submit(
         &json!({"kind": "Workflow", "name": "w", "env": env, "steps": {"object": object, "folder": folder}})
             .to_string(),
@@ -89,7 +89,7 @@ fn a_wait_for_an_object_in_s3_uses_the_tasks_own_keys() {
             .all(|step| step["attempts"][0]["cause"] == "not_yet")
     });
     assert_eq!(neap.call(&format!("logs {run}")).stdout, "");
-    s3.call("PUT", "lake/day=1/_SUCCESS").expect(0);
+    s3.put("lake/day=1/_SUCCESS");
     neap.ok(&format!("wait {run}"));
 }
 
@@ -157,6 +157,8 @@ fn only_those_who_are_named_approve_and_nobody_gets_round_them() {
         ann.ok(&format!("retry {run} --detach"));
         bob.ok(&format!("approve {run} ok"));
         ann.ok(&format!("wait {run}"));
+        let run = ann.submit("{kind: Workflow, name: w, steps: {test: {run: sleep 1000}, ok: {after: test, approve: {by: bob}}}}");
+        ann.call(&format!("mark {run} test skipped")).expect(3).says("not among those");
         ann.run("{kind: Job, name: a, wait: {file: /etc/hostname}}").expect(0);
         ann.run(&format!(
             "{{kind: Job, name: a, wait: {{file: '{}/token'}}, timeout: 1ms}}",
