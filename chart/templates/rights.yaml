@@ -27,6 +27,8 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create, patch, delete, deletecollection]}
   - {apiGroups: [""], resources: [pods/binding], verbs: [create]}
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
+  - {apiGroups: [""], resources: [pods/exec, persistentvolumeclaims], verbs: [get, create]}
+  - {apiGroups: [""], resources: [events], verbs: [list]}
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   - {apiGroups: [""], resources: [configmaps, resourcequotas, secrets, serviceaccounts, services], verbs: [create, patch]}
   - {apiGroups: [""], resources: [configmaps, persistentvolumeclaims, services], verbs: [list, deletecollection]}

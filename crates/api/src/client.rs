@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use neap_spec::{Digest, RunId};
-use reqwest::header::{LINK, RETRY_AFTER};
+use reqwest::header::{CONNECTION, LINK, RETRY_AFTER, UPGRADE};
 use reqwest::{Certificate, Method, RequestBuilder, Response};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -134,6 +134,24 @@ impl Client {
         body(send(self.request(Method::DELETE, path)).await?).await
     }
 
+    pub async fn delete_with<T: DeserializeOwned>(&self, path: &str, query: &impl Serialize) -> Result<T> {
+        body(send(self.request(Method::DELETE, path).query(query)).await?).await
+    }
+
+    /// The connection then carries `Frame`s.
+    pub async fn exec(&self, exec: &crate::ExecRequest) -> Result<reqwest::Upgraded> {
+        let request = self
+            .request(Method::POST, "exec")
+            .header(CONNECTION, "upgrade")
+            .header(UPGRADE, crate::EXEC_PROTOCOL);
+        Ok(send(request.json(exec)).await?.upgrade().await?)
+    }
+
+    /// Every change from now on.
+    pub async fn events(&self) -> Result<Events> {
+        Ok(Events { response: send(self.request(Method::GET, "events")).await?, unread: Vec::new() })
+    }
+
     pub async fn upload(&self, digest: &Digest, file: tokio::fs::File) -> Result<()> {
         let content =
             reqwest::Body::wrap_stream(tokio_util::io::ReaderStream::with_capacity(file, 256 << 10));
@@ -149,7 +167,7 @@ impl Client {
 async fn send(request: RequestBuilder) -> Result<Response> {
     let response = request.send().await?;
     let status = response.status();
-    if status.is_success() {
+    if status.is_success() || status.is_informational() {
         return Ok(response);
     }
     let other = |_| Failure { error: format!("the server answered {status}"), problems: Vec::new() };
@@ -183,7 +201,7 @@ async fn body<T: DeserializeOwned>(response: Response) -> Result<T> {
     Ok(serde_json::from_slice(&response.bytes().await?)?)
 }
 
-/// A watch: JSON, one event to a line.
+/// JSON, one event to a line. Server-sent events have `data:` before that, and other lines in between.
 pub struct Events {
     response: Response,
     unread: Vec<u8>,
@@ -196,8 +214,12 @@ impl Events {
         let whole =
             chunk.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| self.unread.len() + last + 1);
         self.unread.extend_from_slice(&chunk);
-        let events = serde_json::Deserializer::from_slice(&self.unread[..whole]).into_iter();
-        let events = events.collect::<serde_json::Result<_>>()?;
+        let lines = memchr::memchr_iter(b'\n', &self.unread[..whole])
+            .scan(0, |start, end| Some(&self.unread[std::mem::replace(start, end + 1)..end]));
+        let lines = lines
+            .map(|line| line.strip_prefix(b"data: ").unwrap_or(line))
+            .filter(|line| line.starts_with(b"{"));
+        let events = lines.map(serde_json::from_slice).collect::<serde_json::Result<_>>()?;
         self.unread.drain(..whole);
         Ok(Some(events))
     }

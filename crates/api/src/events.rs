@@ -6,7 +6,7 @@ use neap_spec::{Name, Progress, RunId, State, Stream, Time};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{Action, Attempt, Run};
+use crate::{Action, Attempt, Run, Service};
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(tag = "type", rename_all = "lowercase")]
@@ -28,6 +28,10 @@ pub enum Event {
     Attempt {
         run: RunId,
         attempt: Box<Attempt>,
+    },
+    /// How a service stands, or where its instances are, has changed.
+    Service {
+        service: Box<Service>,
     },
     /// A queue or a definition has changed, or a run was deleted.
     Changed {

@@ -2,14 +2,17 @@
 
 mod client;
 mod events;
+mod exec;
 mod objects;
 mod requests;
 mod schedules;
+mod services;
 mod tenancy;
 mod transcript;
 
 pub use client::{Client, Error, Events, http_for, outlasting_failover};
 pub use events::{Event, Output};
+pub use exec::{EXEC_PROTOCOL, ExecInput, ExecRequest, ExecSession, Frame, TerminalSize};
 pub use neap_tls::crypto;
 pub use objects::{
     Action, Applied, Attempt, Cluster, Definition, Failure, Finding, Holder, Info, Leader, Link, Node, Pool,
@@ -22,6 +25,10 @@ pub use reqwest::Url;
 pub use schedules::{
     ApproveRequest, BackfillRequest, DiffQuery, Filled, Filling, Mark, MarkRequest, Notification,
     PauseRequest, RetryRequest, RollbackRequest, Version,
+};
+pub use services::{
+    Admission, DeleteServiceQuery, Door, GatewayStatus, Member, MemberState, RolloutFailure, Route,
+    RouteUpdate, ScaleRequest, Service, ServiceQuery, ServiceRequest, Target, TargetGroup, Visitor,
 };
 pub use tenancy::{AuditEntry, AuditQuery, Me, Secret, Token, TokenRequest, User};
 pub use transcript::{Layout, Piece, Transcript};

@@ -53,6 +53,8 @@ pub enum Trigger {
     Schedule,
     Backfill,
     Parent,
+    /// It is one version of a service.
+    Service,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -132,25 +134,8 @@ pub struct Attempt {
 impl Attempt {
     /// How it ended, for people.
     pub fn verdict(&self) -> String {
-        match (self.cause, &self.message, self.exit_code) {
-            (
-                Some(
-                    Cause::Start
-                    | Cause::Outputs
-                    | Cause::Signal
-                    | Cause::Gang
-                    | Cause::Rejected
-                    | Cause::Child,
-                ),
-                Some(message),
-                _,
-            ) => message.clone(),
-            (Some(cause), Some(message), _) => format!("{cause}: {message}"),
-            (Some(Cause::Timeout), None, _) => "timeout: it ran out of time".into(),
-            (Some(cause), None, _) => cause.to_string(),
-            (None, _, Some(code)) => format!("exit code {code}"),
-            (None, _, None) => self.state.to_string(),
-        }
+        neap_spec::verdict(self.cause, self.message.as_deref(), self.exit_code)
+            .unwrap_or(self.state.to_string())
     }
 }
 

@@ -13,6 +13,7 @@ mod peers;
 mod processes;
 mod report;
 mod scheduler;
+mod services;
 mod spark;
 mod timing;
 mod workflows;
@@ -31,6 +32,7 @@ use crate::peers::Peer;
 const GROUPS: &[&[Benchmark]] = &[
     overhead::BENCHMARKS,
     workflows::BENCHMARKS,
+    services::BENCHMARKS,
     scheduler::BENCHMARKS,
     spark::BENCHMARKS,
     kubernetes::BENCHMARKS,

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use rustix::process::{Pid, Signal};
 
 /// The counters of some processes at one moment.
 #[derive(Default)]
@@ -55,6 +56,33 @@ impl Snapshot {
     }
 }
 
+/// It and its descendants, parents first.
+pub fn family(top: u32) -> Result<Vec<u32>> {
+    let mut children = BTreeMap::<u64, Vec<u32>>::new();
+    for entry in fs::read_dir("/proc")?.flatten() {
+        if let Some((pid, parent)) =
+            entry.file_name().to_string_lossy().parse().ok().zip(status_number(&entry.path(), "PPid:"))
+        {
+            children.entry(parent).or_default().push(pid);
+        }
+    }
+    let (mut family, mut next) = (vec![top], 0);
+    while let Some(&pid) = family.get(next) {
+        family.extend(children.remove(&pid.into()).unwrap_or_default());
+        next += 1;
+    }
+    Ok(family)
+}
+
+/// Each page counts by its share among the processes that have it.
+pub fn proportional_kib(pid: u32) -> Result<u64> {
+    number_in(Path::new(&format!("/proc/{pid}/smaps_rollup")), "Pss:").context("the process has ended")
+}
+
+pub fn kill(pid: u32) -> Result<()> {
+    Ok(rustix::process::kill_process(Pid::from_raw(pid.try_into()?).context("no such pid")?, Signal::KILL)?)
+}
+
 pub fn child_with_argument(parent: u32, argument: &str) -> Result<u32> {
     find(argument, |process| status_number(process, "PPid:") == Some(parent.into()))
 }
@@ -85,6 +113,12 @@ fn cpu_ticks(process: &Path) -> Result<u64> {
 }
 
 fn status_number(process: &Path, label: &str) -> Option<u64> {
-    let status = fs::read_to_string(process.join("status")).ok()?;
-    status.lines().find_map(|line| line.strip_prefix(label)?.split_whitespace().next()?.parse().ok())
+    number_in(&process.join("status"), label)
+}
+
+fn number_in(file: &Path, label: &str) -> Option<u64> {
+    fs::read_to_string(file)
+        .ok()?
+        .lines()
+        .find_map(|line| line.strip_prefix(label)?.split_whitespace().next()?.parse().ok())
 }

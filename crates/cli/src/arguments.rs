@@ -1,5 +1,6 @@
 //! The command line. The doc comments here are the help.
 
+pub mod services;
 pub mod tenancy;
 pub mod workflows;
 
@@ -9,7 +10,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand, ValueEnum, ValueHint};
 use neap_spec::{Cpu, Memory, Moment, Name, Period, QueuePath, SparkVersion, State};
 
-/// Runs Spark applications, workflows and jobs in fair queues
+/// Runs Spark applications, workflows, jobs and services in fair queues
 #[derive(Parser)]
 #[command(
     name = "neap",
@@ -59,7 +60,7 @@ Ctrl-C cancels the run. If the terminal is closed instead, the run goes on.")]
         #[arg(trailing_var_arg = true, allow_hyphen_values = true, value_hint = ValueHint::FilePath)]
         words: Vec<std::ffi::OsString>,
     },
-    /// Print a link to a run's Spark UI, live or from its history, that signs you in
+    /// Print a link to a run's Spark UI, live or from its history, or to a service, that signs you in
     #[command(after_help = "Examples:
   neap ui r42
   xdg-open \"$(neap ui nightly aggregate)\"")]
@@ -74,6 +75,7 @@ Ctrl-C cancels the run. If the terminal is closed instead, the run goes on.")]
     #[command(after_help = "Examples:
   neap apply queues.yaml nightly.yaml
   neap apply --dry-run nightly.yaml      show what would change
+  neap apply web.yaml --wait             follow a service's rollout, and fail if it does
   neap apply pipelines/ --prune          every manifest beneath it; deletes those that are gone from it
 
 Applying a job or workflow does not start it: its schedule or `neap run NAME` does.")]
@@ -93,6 +95,7 @@ Applying a job or workflow does not start it: its schedule or `neap run NAME` do
   neap get runs r42 -o json
   neap get runs r42 --launch
   neap get queues
+  neap get services --queue retail --watch
   neap get workflows retail/etl/nightly")]
     Get(Get),
     /// Wait for a run to end; the exit status says how it did
@@ -122,7 +125,9 @@ Tasks get SIGTERM, and SIGKILL after their `grace` (10s by default).")]
     },
     #[command(flatten)]
     Workflows(workflows::Workflows),
-    /// Show a run's output
+    #[command(flatten)]
+    Services(services::Services),
+    /// Show a run's output, or a service's
     #[command(after_help = "Examples:
   neap logs r42
   neap logs r42 aggregate -f
@@ -138,13 +143,10 @@ Tasks get SIGTERM, and SIGKILL after their `grace` (10s by default).")]
     /// Delete finished runs with their files, definitions, runtimes, clusters, pools, or empty queues
     #[command(after_help = "Examples:
   neap delete run r41 r42
-  neap delete workflow retail/etl/nightly")]
-    Delete {
-        kind: Kind,
-        /// Ids or full paths
-        #[arg(required = true, value_name = "NAME")]
-        names: Vec<String>,
-    },
+  neap delete workflow retail/etl/nightly
+  neap delete service db --data
+  neap delete services --tree retail/search")]
+    Delete(Delete),
     /// Check that the cluster and the storage do what the server relies on, and say what to fix
     #[command(after_help = "Examples:
   neap doctor
@@ -188,6 +190,8 @@ Tasks get SIGTERM, and SIGKILL after their `grace` (10s by default).")]
     Keeper { home: PathBuf },
     #[command(name = neap_container::COMMAND, hide = true)]
     Container { folder: PathBuf },
+    #[command(name = neap_local::enter::COMMAND, hide = true)]
+    Enter,
     #[command(name = neap_core::LOOK, hide = true)]
     Look { kind: Sought, place: String },
     #[command(name = neap_remote::COMMAND, hide = true)]
@@ -204,12 +208,29 @@ pub struct Apply {
     /// Show the change, and make none
     #[arg(long)]
     pub dry_run: bool,
-    /// Delete the jobs and workflows that you applied in this set before, and that are not in it now
+    /// Delete the jobs, workflows and services that you applied in this set before, and that are not in it now
     #[arg(long)]
     pub prune: bool,
     /// A name for these manifests together [default: that of the folder, if one folder is given]
     #[arg(long, value_name = "NAME")]
     pub set: Option<Name>,
+    /// Show the services' progress until they are ready, and fail with the cause if one does
+    #[arg(short, long, conflicts_with = "dry_run")]
+    pub wait: bool,
+}
+
+#[derive(Args)]
+pub struct Delete {
+    pub kind: Kind,
+    /// Ids or full paths
+    #[arg(required = true, value_name = "NAME")]
+    pub names: Vec<String>,
+    /// The names are queues: delete every service in or beneath them
+    #[arg(long)]
+    pub tree: bool,
+    /// Delete the services' volumes too, even if the services have gone already
+    #[arg(long)]
+    pub data: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -308,6 +329,8 @@ pub enum Kind {
     Jobs,
     #[value(alias = "workflow")]
     Workflows,
+    #[value(alias = "service")]
+    Services,
     #[value(alias = "queue")]
     Queues,
     #[value(alias = "pool")]
@@ -332,7 +355,7 @@ pub struct Get {
     pub kind: Kind,
     /// An id or a full path
     pub name: Option<String>,
-    /// Only runs in this queue or beneath it
+    /// Only runs or services in this queue or beneath it
     #[arg(short, long)]
     pub queue: Option<QueuePath>,
     /// Only runs in this state
@@ -344,6 +367,9 @@ pub struct Get {
     /// With a run, show the command, environment and settings of its attempts
     #[arg(long, requires = "name")]
     pub launch: bool,
+    /// Go on, with a line for each change to a service
+    #[arg(short, long, conflicts_with = "name")]
+    pub watch: bool,
     /// How many to list [default: 30 runs in a table, otherwise all]
     #[arg(short = 'n', long, value_name = "N")]
     pub limit: Option<usize>,
@@ -442,7 +468,7 @@ pub struct Server {
 pub enum ServerCommand {
     /// Stop the server, and leave tasks running
     Stop {
-        /// Cancel every run first
+        /// Cancel every run first. Services stop until the next start
         #[arg(long)]
         all: bool,
     },

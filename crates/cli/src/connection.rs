@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::process::Stdio;
 
 use anyhow::{Context, Result, bail};
-use neap_api::{Client, Detail, Run, RunQuery};
+use neap_api::{Client, Detail, Run, RunQuery, Service, Trigger};
 use neap_local::SocketPath;
 use neap_server::Home;
 use neap_spec::RunId;
@@ -91,7 +91,12 @@ impl Connection {
         self.home.iter().filter(has_died).try_for_each(start_server)
     }
 
-    /// An id, or the latest run of a name.
+    /// The service of this name, unless it is a run's id.
+    pub async fn find_service(&self, text: &str) -> Option<Service> {
+        self.client.get(&format!("services/{}", text.parse::<RunId>().err().map(|_| text)?)).await.ok()
+    }
+
+    /// An id, or the latest run of a name. After a rollback, a service's own is not its latest.
     pub async fn find_run(&self, text: &str) -> Result<RunId> {
         if let Ok(id) = text.parse() {
             return Ok(id);
@@ -99,9 +104,10 @@ impl Connection {
         let query =
             RunQuery { name: Some(text.into()), limit: Some(1), detail: Detail::Run, ..RunQuery::default() };
         let latest = self.client.list::<Run>("runs", &query, 1).await?.pop();
-        latest
-            .map(|run| run.id)
-            .with_context(|| format!("no run has the id or name `{text}`; see `neap get runs`"))
+        let latest =
+            latest.with_context(|| format!("no run has the id or name `{text}`; see `neap get runs`"))?;
+        let service = if latest.trigger == Trigger::Service { self.find_service(text).await } else { None };
+        Ok(service.and_then(|service| service.run).unwrap_or(latest.id))
     }
 }
 

@@ -35,6 +35,8 @@ fn dispatch(Arguments { command, output }: Arguments) -> Result<Status> {
         Command::Run(run) => block_on(commands::run::run(*run, output)),
         Command::Apply(apply) => block_on(commands::apply::apply(apply, output)),
         Command::Workflows(command) => block_on(commands::workflows::dispatch(command, output)),
+        Command::Services(command) => commands::services::dispatch(command, output),
+        Command::Enter => neap_local::enter::run().map(Status::Programs),
         Command::Look { kind, place } => block_on(commands::look::look(kind, &place)),
         Command::Schema => {
             terminal::report(arguments::Format::Json, &neap_spec::json_schema(), |_| String::new())
@@ -45,7 +47,7 @@ fn dispatch(Arguments { command, output }: Arguments) -> Result<Status> {
         Command::Cancel { run, detach } => block_on(commands::runs::cancel(&run, detach, output)),
         Command::Logs(logs) => block_on(commands::logs::logs(logs, output)),
         Command::Why { run } => block_on(commands::runs::why(&run, output)),
-        Command::Delete { kind, names } => block_on(commands::apply::delete(kind, &names, output)),
+        Command::Delete(delete) => block_on(commands::apply::delete(delete, output)),
         Command::Sim(sim) => block_on(commands::sim::sim(sim, output)),
         Command::Cordon { node } => block_on(commands::nodes::cordon(&node, true, false, output)),
         Command::Drain { node } => block_on(commands::nodes::cordon(&node, true, true, output)),

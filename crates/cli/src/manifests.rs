@@ -125,10 +125,20 @@ pub type Origin = (usize, usize);
 impl Manifests {
     /// Finds all that can be found without a server, but for sizes.
     pub fn load(paths: &[PathBuf]) -> Result<Self> {
+        Ok(Self::of(
+            paths
+                .iter()
+                .map(|path| read_all(path))
+                .collect::<Result<Vec<_>>>()?
+                .into_iter()
+                .flatten()
+                .collect(),
+        ))
+    }
+
+    pub fn of(files: Vec<Loaded>) -> Self {
         let mut manifests = Self { files: Vec::new(), uploader: Uploader::default() };
-        for mut loaded in
-            paths.iter().map(|path| read_all(path)).collect::<Result<Vec<_>>>()?.into_iter().flatten()
-        {
+        for mut loaded in files {
             for (document, manifest) in &loaded.file.manifests {
                 let problems = manifests.uploader.find(manifest, &loaded.folder);
                 loaded
@@ -138,7 +148,7 @@ impl Manifests {
             }
             manifests.files.push(loaded);
         }
-        Ok(manifests)
+        manifests
     }
 
     pub fn all(&self) -> impl Iterator<Item = (Origin, &Manifest)> {

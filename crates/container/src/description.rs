@@ -3,7 +3,8 @@
 use std::net::Ipv4Addr;
 use std::path::Path;
 
-use neap_model::{Launch, Program};
+use neap_model::{DATA, Launch, Program};
+use neap_spec::Port;
 use serde_json::{Map, Value, json};
 
 use crate::Environment;
@@ -21,8 +22,23 @@ pub fn image_of(launch: &Launch) -> Option<&str> {
 
 /// A task that has no files of Neap's runs where its image says.
 pub fn working_directory(launch: &Launch) -> Option<&'static str> {
-    let has_files = !launch.files.is_empty() || !launch.inputs.is_empty();
-    (has_files || !launch.outputs.is_empty() || !launch.task().values.is_empty()).then_some(WORK)
+    (launch.has_files() || !launch.outputs.is_empty() || !launch.task().values.is_empty()).then_some(WORK)
+}
+
+/// A task's own, or those of an instance.
+fn ports(launch: &Launch) -> Vec<Port> {
+    let of_instance = launch
+        .instance
+        .iter()
+        .zip(&launch.plan.serving)
+        .flat_map(|(instance, serving)| instance.ports.iter().zip(serving.inner_ports(&instance.ports)));
+    let of_instance = of_instance.map(|(outside, inside)| Port {
+        address: None,
+        outside: Some(*outside),
+        inside,
+        is_udp: false,
+    });
+    launch.task().ports.iter().copied().chain(of_instance).collect()
 }
 
 pub struct Description<'a> {
@@ -58,7 +74,7 @@ impl Description<'_> {
         labels.insert("neap.attempt".into(), launch.attempt.to_string());
         labels.insert("neap.queue".into(), launch.plan.workflow.queue.to_string());
         let exposed: Map<_, _> =
-            task.ports.iter().map(|port| (port.inside_with_protocol(), json!({}))).collect();
+            ports(launch).iter().map(|port| (port.inside_with_protocol(), json!({}))).collect();
         let words = if let Program::Command(words) = &launch.program { &words[..] } else { &[] };
         json!({
             "Image": self.image_id,
@@ -91,11 +107,19 @@ impl Description<'_> {
         let bind = |source: &Path, target: &str, is_read_only: bool| json!({"Type": "bind", "Source": source, "Target": target, "ReadOnly": is_read_only});
         let volumes = task.volumes.iter().zip(self.volumes);
         let volumes = volumes.map(|((target, volume), source)| bind(source, target, volume.read_only));
-        let mounts: Vec<_> =
-            [bind(self.work, WORK, false), bind(self.logs, LOGS, false)].into_iter().chain(volumes).collect();
-        let mut ports = std::collections::BTreeMap::<_, Vec<_>>::new();
-        for port in &task.ports {
-            ports.entry(port.inside_with_protocol()).or_default().push(json!({
+        let data = launch
+            .instance
+            .iter()
+            .flat_map(|instance| &instance.volume)
+            .map(|volume| bind(volume.as_ref(), DATA, false));
+        let mounts: Vec<_> = [bind(self.work, WORK, false), bind(self.logs, LOGS, false)]
+            .into_iter()
+            .chain(volumes)
+            .chain(data)
+            .collect();
+        let mut bindings = std::collections::BTreeMap::<_, Vec<_>>::new();
+        for port in ports(launch) {
+            bindings.entry(port.inside_with_protocol()).or_default().push(json!({
                 "HostIp": port.address.unwrap_or(Ipv4Addr::LOCALHOST.into()),
                 "HostPort": port.outside.map(|port| port.to_string()).unwrap_or_default(),
             }));
@@ -103,7 +127,7 @@ impl Description<'_> {
         let memory = launch.memory_limit.map(|limit| limit.0);
         let mut host = json!({
             "Mounts": mounts,
-            "PortBindings": ports,
+            "PortBindings": bindings,
             "NetworkMode": self.network.unwrap_or("bridge"),
             "Memory": memory,
             "MemorySwap": memory,

@@ -203,8 +203,40 @@ impl Engine {
 
     /// Its output from now on, in frames.
     pub async fn attach(&self, name: &str) -> Result<Upgraded> {
-        let request =
-            self.request(Method::POST, &format!("containers/{name}/attach?stream=1&stdout=1&stderr=1"));
+        self.switch(
+            self.request(Method::POST, &format!("containers/{name}/attach?stream=1&stdout=1&stderr=1")),
+        )
+        .await
+    }
+
+    /// Starts a further command in it. Gives that one's id, and its input and output.
+    pub async fn exec(&self, name: &str, description: &Value) -> Result<(String, Upgraded)> {
+        let made = self
+            .send(self.request(Method::POST, &format!("containers/{name}/exec")).json(description))
+            .await?;
+        let made: Value = made.json().await.map_err(|error| self.unreachable(error))?;
+        let id = made["Id"].as_str().unwrap_or_default();
+        let start = self
+            .request(Method::POST, &format!("exec/{id}/start"))
+            .json(&serde_json::json!({"Tty": description["Tty"]}));
+        Ok((id.into(), self.switch(start).await?))
+    }
+
+    pub async fn resize(&self, exec: &str, size: neap_api::TerminalSize) -> Result<()> {
+        self.send(
+            self.request(Method::POST, &format!("exec/{exec}/resize?h={}&w={}", size.rows, size.columns)),
+        )
+        .await
+        .map(drop)
+    }
+
+    /// Once it has ended.
+    pub async fn exit_of(&self, exec: &str) -> Result<Option<u8>> {
+        let found: Value = self.get(&format!("exec/{exec}/json")).await?;
+        Ok(found["ExitCode"].as_i64().filter(|_| found["Running"] == false).map(|code| code as u8))
+    }
+
+    async fn switch(&self, request: RequestBuilder) -> Result<Upgraded> {
         let response = self.send(request.header(CONNECTION, "Upgrade").header(UPGRADE, "tcp")).await?;
         response.upgrade().await.map_err(|error| self.unreachable(error))
     }

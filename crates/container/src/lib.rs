@@ -8,6 +8,7 @@ mod containers;
 mod credentials;
 mod description;
 mod engine;
+mod exec;
 mod images;
 mod note;
 mod supervisor;

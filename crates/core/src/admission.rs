@@ -103,10 +103,11 @@ pub(crate) fn check(
     for (step, task) in manifest.tasks() {
         problems.extend(task.range_problems().map(|problem| problem.under(&step)));
     }
+    let serving = manifest.as_service().map(|service| service.serving.clone());
     let fields: Vec<_> = manifest.tasks().into_iter().map(|(field, _)| field).collect();
     for (task, field) in manifest.tasks_mut().into_iter().zip(fields).filter(|(task, _)| !task.is_passive()) {
         let fitted = checks::fit(task, room.kubernetes.as_deref()).and_then(|()| match &room.kubernetes {
-            Some(kubernetes) => pods::fit(task, spark.as_ref(), kubernetes),
+            Some(kubernetes) => pods::fit(task, serving.as_ref(), spark.as_ref(), kubernetes),
             None => containers::fit(task),
         });
         problems.extend(fitted.err().map(|problem| problem.under(&field)));
@@ -145,7 +146,14 @@ impl Core {
         let (queue, priority) = match &mut manifest {
             Manifest::Job(job) => (&mut job.queue, &mut job.priority),
             Manifest::Workflow(workflow) => (&mut workflow.queue, &mut workflow.priority),
-            Manifest::Queue(_) | Manifest::Pool(_) | Manifest::Runtime(_) | Manifest::Cluster(_) => {
+            Manifest::Service(service) if matches!(submission.origin, Origin::Service { .. }) => {
+                (&mut service.queue, &mut service.priority)
+            }
+            Manifest::Queue(_)
+            | Manifest::Pool(_)
+            | Manifest::Runtime(_)
+            | Manifest::Cluster(_)
+            | Manifest::Service(_) => {
                 return Err(refuse(
                     Invalid::new("only a job or a workflow can be run").hint("apply it instead").at(["kind"]),
                 ));
@@ -183,7 +191,10 @@ impl Core {
         if !matches!(submission.origin, Origin::Parent(_)) {
             self.gate.check_entry(&lineage, 1, now)?;
         }
-        let has_claims = self.runs_in_pods() && workflow.steps.values().any(|step| step.task.has_claims());
+        let serving = manifest.as_service().map(|service| Box::new(service.serving.clone()));
+        let has_volumes = serving.as_ref().is_some_and(|serving| serving.volume().is_some());
+        let has_claims = self.runs_in_pods()
+            && (has_volumes || workflow.steps.values().any(|step| step.task.has_claims()));
         let pools = if has_claims { self.pools_for_claims(&lineage).map_err(refuse)? } else { Vec::new() };
 
         let path = FullPath { queue: workflow.queue.clone(), name: workflow.name.clone() };
@@ -219,6 +230,7 @@ impl Core {
             guest,
             pools,
             called,
+            serving,
         };
         match values::oversized_step(&run, &plan) {
             Some((step, invalid)) => Err(refuse(invalid.at(manifest.step_field(step)))),

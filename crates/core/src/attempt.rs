@@ -25,10 +25,10 @@ pub(crate) struct LiveAttempt {
 
 /// All that one task was granted.
 pub(crate) struct Grant {
-    position: usize,
-    node: Name,
-    hold: HoldId,
-    companions: Vec<(Name, HoldId)>,
+    pub position: usize,
+    pub node: Name,
+    pub hold: HoldId,
+    pub companions: Vec<(Name, HoldId)>,
 }
 
 /// On its node, and in an outside cluster.
@@ -76,7 +76,9 @@ fn outcome(ending: &Ending) -> Outcome {
             | Cause::NotYet
             | Cause::Twin
             | Cause::Rejected
-            | Cause::Child,
+            | Cause::Child
+            | Cause::Unhealthy
+            | Cause::Replaced,
         ) => Outcome::Stopped,
     }
 }
@@ -114,6 +116,7 @@ impl LiveRun {
             is_twin: false,
             is_superseded: false,
             child: None,
+            instance: None,
         }
     }
 
@@ -147,6 +150,7 @@ impl LiveRun {
         let devices = outside.devices.choose(cluster.nodes.get(&node), &self.steps[position].resources);
         let attempt = Attempt {
             devices,
+            instance: self.new_instance(next.index, outside),
             ..self.attempt(position, serial, next, (node.clone(), cluster.session(&node)), now)
         };
         self.mark_started(position, now, outside);
@@ -237,6 +241,7 @@ impl LiveRun {
         outside.effects.changes.attempts.insert(attempt.id, attempt.clone());
         outside.timers.extend(self.attempt_deadline(&self.attempts[&serial].record));
         self.expect_executors(serial, now, outside);
+        self.instance_started(serial, now, outside);
         self.look_for_stragglers_soon(self.attempts[&serial].record.step, now, outside);
     }
 
@@ -254,18 +259,33 @@ impl LiveRun {
         let Some(LiveAttempt { record, holds, .. }) = self.attempts.get_mut(&serial) else { return };
         let own = self.plan.workflow.step(record.step).1.task.grace();
         let grace = grace.map_or(own, |grace| grace.min(own));
+        let yields_room = !matches!(cause, Cause::Unhealthy | Cause::Replaced);
+        if let Some(instance) = &mut record.instance {
+            let has_callers =
+                instance.address.is_some() && !instance.ports.is_empty() && cause != Cause::Unhealthy;
+            instance.is_draining |= has_callers && record.stop.is_none();
+            (instance.ready_since, instance.yields_room) = (None, instance.yields_room || yields_room);
+        }
+        if yields_room || record.instance.is_none() {
+            holds.all().for_each(|hold| outside.scheduler.mark_leaving(hold));
+        }
         // The first reason stands, but a later order may hurry it.
         if record.stop.as_ref().is_some_and(|earlier| earlier.grace <= grace) {
             return;
         }
         record.stop = Some(Stop { grace, ..record.stop.take().unwrap_or(Stop { cause, message, grace }) });
-        holds.all().for_each(|hold| outside.scheduler.mark_leaving(hold));
         outside.effects.changes.attempts.insert(record.id, record.clone());
-        outside.effects.orders.push(Order::Stop(record.id, grace));
+        outside.effects.orders.push(if record.is_draining() {
+            Order::Drain(record.id)
+        } else {
+            Order::Stop(record.id, grace)
+        });
     }
 
     pub fn ended(&mut self, serial: u32, mut ending: Ending, now: Time, outside: &mut Outside) {
         let stop = self.attempts.get(&serial).and_then(|attempt| attempt.record.stop.as_ref());
+        // A service must tell that it has given up an instance which it was stopping.
+        let stop = stop.filter(|_| self.plan.serving.is_none() || ending.cause != Some(Cause::Lost));
         if let (Some(Cause::Cancelled | Cause::Lost), Some(stop)) = (ending.cause, stop) {
             (ending.cause, ending.message) = (Some(stop.cause), stop.message.clone());
         }
@@ -278,12 +298,24 @@ impl LiveRun {
         }
         self.disband(serial, outside);
         self.want_no_twin(serial, outside);
-        let Some(mut attempt) = self.untrack(serial, Some(outcome), now, outside) else { return };
+        let room = self.room_to_keep(serial, &ending);
+        let Some(mut attempt) = self.untrack(serial, Some(outcome).filter(|_| room.is_none()), now, outside)
+        else {
+            return;
+        };
         if self.seat(attempt.step).is_some() {
             self.stop_executors(serial, outside);
         }
         ending.start = ending.start.or(attempt.start());
         self.limit_values(&mut ending);
+        if attempt.instance.is_some() {
+            let retry_at = self.restart_time(&attempt, &ending, now).filter(|_| !self.steps[0].is_abandoned);
+            attempt.phase = Phase::Ended { ending, retry_at };
+            self.instance_ended(&mut attempt, room, now, outside);
+            self.account_for(&attempt, outside);
+            outside.effects.changes.attempts.insert(attempt.id, attempt);
+            return self.close_if_done(0, now, outside);
+        }
         self.steps[attempt.step].is_quick = ending.start.is_some() && now < attempt.admitted_at + QUICK;
         if let Some(start) = ending.start.filter(|_| ending.state() == State::Succeeded) {
             outside.durations.record(
@@ -382,6 +414,12 @@ impl LiveRun {
     /// Takes in the latest attempt at a task, which has ended.
     pub fn account_for(&mut self, attempt: &Attempt, outside: &mut Outside) {
         let (Phase::Ended { ending, retry_at }, position) = (&attempt.phase, attempt.step) else { return };
+        if attempt.instance.is_some() {
+            let restart = retry_at
+                .filter(|_| !self.steps[0].is_abandoned)
+                .map(|at| (attempt.index, (at, self.try_after(attempt))));
+            return self.steps[0].backing_off.extend(restart);
+        }
         self.steps[position].was_evicted |= ending.cause == Some(Cause::Preempted);
         self.keep_values(attempt, ending);
         if ending.state() == State::Failed

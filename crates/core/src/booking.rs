@@ -23,8 +23,8 @@ impl Core {
 
     /// Whether the effects may wait for the report that a booked start is sure to bring.
     pub fn can_defer_effects(&self) -> bool {
-        let Changes { runs, steps, bookings, queues, .. } = self.uncommitted();
-        runs.len() + steps.len() + bookings.len() + queues.len() == 0
+        let Changes { runs, steps, bookings, queues, services, .. } = self.uncommitted();
+        runs.len() + steps.len() + bookings.len() + queues.len() + services.len() == 0
             && self.outside.effects.orders.iter().all(|order| matches!(order, Order::Release(_)))
     }
 }

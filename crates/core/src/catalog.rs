@@ -109,7 +109,7 @@ impl Catalog {
                 let spell = |path: &FullPath| if in_full { path.to_string() } else { path.name.to_string() };
                 let known: Vec<_> = self.definitions.keys().map(spell).collect();
                 let hint = suggest(name, known.iter().map(String::as_str));
-                Err(Refusal::NotFound(format!("no job or workflow is named `{name}`; {hint}")))
+                Err(Refusal::NotFound(format!("no job, workflow or service is named `{name}`; {hint}")))
             }
             several => {
                 let paths: Vec<_> = several.iter().map(|(path, _)| path.to_string()).collect();
@@ -151,6 +151,7 @@ impl Core {
             return Err(Refusal::Invalid(problems));
         }
 
+        let mut identities = self.admit_services(&documents, user, &draft)?;
         let queues = draft.changed;
         let mut applied: Vec<_> =
             queues.values().map(|queue| self.queue_change(queue)).chain(of_platform).collect();
@@ -162,7 +163,19 @@ impl Core {
                 }
                 applied.push(Applied { before, after: manifest.clone(), files: Vec::new() });
             }
-            applied.extend(self.define((manifest, uploads), user, dry_run, now));
+            let Some(path) = manifest.path() else { continue };
+            let before = self.catalog.definitions.get(&path).cloned();
+            let scaled = self.outside.services.all.get(&path).and_then(|service| service.record.scaled);
+            let mut change = self.define((manifest, uploads), user, dry_run, now);
+            if let Some((Manifest::Service(before), scaled)) =
+                change.as_mut().and_then(|change| change.before.as_mut()).zip(scaled)
+            {
+                before.instances = scaled;
+            }
+            applied.extend(change);
+            if let Some(identity) = identities.remove(&path).filter(|_| !dry_run) {
+                self.deploy(&path, before, identity, now);
+            }
         }
         if !dry_run {
             self.store_queues(queues);
@@ -186,7 +199,7 @@ impl Core {
             let problems = match manifest {
                 Manifest::Queue(queue) => self.queue_problems(queue, &new_pools, now),
                 Manifest::Pool(_) => Vec::new(),
-                Manifest::Job(_) | Manifest::Workflow(_) => {
+                Manifest::Job(_) | Manifest::Workflow(_) | Manifest::Service(_) => {
                     let (caller, room) = (Default::default(), &self.cluster.room);
                     admission::check(&mut manifest.clone(), uploads, &caller, (draft, platform), room)
                         .err()
@@ -249,6 +262,9 @@ impl Core {
             .then(|| "it takes the work that names no queue".to_string())
             .or(child.map(|child| format!("delete the queue `{child}` first")))
             .or(definition.map(|definition| format!("delete `{definition}` first")))
+            .or(self.service_paths(Some(path), None).next().map(|service| {
+                format!("`{service}` still has instances or volumes; see `neap delete service --data`")
+            }))
             .or(run.map(|run| format!("wait for {}, or cancel it", run.record.id)));
         if let Some(obstacle) = obstacle {
             return Err(Refusal::Conflict(format!("the queue `{path}` cannot be deleted: {obstacle}")));

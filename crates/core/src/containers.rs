@@ -1,7 +1,7 @@
 //! What a task may say about its container where tasks run on the server's own machine.
 
 use neap_model::Account;
-use neap_spec::{Image, Manifest, Master, Name, Port, Problem, Task};
+use neap_spec::{Image, Manifest, Master, Name, Port, Problem, Service, Serving, Task};
 
 use crate::pods::refuse;
 
@@ -71,6 +71,23 @@ pub(crate) fn fit(task: &mut Task) -> Result<(), Problem> {
         _ if pod.group.is_some() && pod.user.is_none() => {
             refuse("pod", "on one machine `group` needs `user`", "add it")
         }
+        _ => Ok(()),
+    }
+}
+
+pub(crate) fn fit_service(service: &Service) -> Result<(), Problem> {
+    let Serving { ports, stateful, .. } = &service.serving;
+    match &service.task.image {
+        None if ports.values().any(|port| port.number.is_some()) => refuse(
+            "ports",
+            "outside a container, Neap chooses the numbers of ports",
+            "listen on `$PORT`; for a fixed port at the gateway, write `{listen: NUMBER}`",
+        ),
+        Some(_) if stateful.is_some() && !ports.is_empty() && service.instances > 1 => refuse(
+            "image",
+            "on one machine, containers cannot reach their peers",
+            "run it without `image`, or use a server that was started with `--kubernetes`",
+        ),
         _ => Ok(()),
     }
 }

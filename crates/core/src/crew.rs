@@ -262,6 +262,7 @@ impl LiveRun {
         outside.timers.insert((now, Timer::Crew(AttemptId { run: self.record.id, serial: driver })));
         record.phase = Phase::Ended { ending, retry_at: None };
         let step = record.step;
+        self.remember_executor(record.id, outside);
         outside.effects.changes.attempts.insert(record.id, record);
         self.close_if_done(step, now, outside);
     }

@@ -1,4 +1,4 @@
-//! Applied jobs and workflows: their versions, and the sets that they are pruned from.
+//! Applied jobs, workflows and services: their versions, and the sets that they are pruned from.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -52,9 +52,10 @@ impl Core {
     }
 
     fn store_definition(&mut self, path: &FullPath, definition: Option<Arc<Definition>>) {
-        self.catalog.definitions.remove(path);
+        let before = self.catalog.definitions.remove(path);
         self.catalog.definitions.extend(definition.clone().map(|definition| (path.clone(), definition)));
         self.outside.effects.changes.definitions.insert(path.clone(), definition);
+        self.note_service(path, before.as_ref().and_then(|before| before.manifest.as_service()));
     }
 
     /// Its runs go on, with the plans that they have.
@@ -96,9 +97,14 @@ impl Core {
         now: Time,
     ) -> Result<Vec<Applied>, Refusal> {
         let author = if rights.is_owner() { &old.applied_by } else { &rights.user.name };
-        let documents = vec![(old.manifest, old.uploads)];
+        let (path, documents) = (old.path(), vec![(old.manifest, old.uploads)]);
         self.check_references(rights, &documents, &[])?;
-        self.apply(documents, author, dry_run, now)
+        // A service stays at the size that it was scaled to.
+        let scaled =
+            self.outside.services.all.get_mut(&path).and_then(|service| service.record.scaled.take());
+        let applied = self.apply(documents, author, dry_run, now);
+        self.outside.change_service(&path, |record| record.scaled = scaled);
+        applied
     }
 
     /// Finds now what would otherwise fail in the night: missing workflows, and the secrets of schedules and receivers.
@@ -136,10 +142,8 @@ impl Core {
             let tenant = draft.tenant(&path.queue);
             // A tenant that is being made can have no secrets yet.
             let is_new = !self.catalog.queues.contains_key(&tenant);
-            let of_secrets = match manifest
-                .schedule()
-                .filter(|_| !is_new)
-                .map(|_| self.require_secrets(manifest, &tenant))
+            let is_unattended = manifest.schedule().is_some() || manifest.as_service().is_some();
+            let of_secrets = match (is_unattended && !is_new).then(|| self.require_secrets(manifest, &tenant))
             {
                 Some(Err(Refusal::Invalid(problems))) => problems,
                 _ => Vec::new(),
@@ -148,6 +152,7 @@ impl Core {
             links::gather(manifest, &lookup, true)
                 .err()
                 .into_iter()
+                .chain(manifest.as_service().and_then(|service| links::check_needs(service, &lookup, &draft)))
                 .chain(of_receivers)
                 .chain(of_secrets)
                 .collect()

@@ -46,7 +46,7 @@ impl Counts {
         let ready = run.steps.iter().filter(|step| step.unmet == 0);
         let is_live = !run.record.state.has_ended();
         Self {
-            active: u32::from(is_live && !run.is_held() && run.record.parent().is_none()),
+            active: u32::from(is_live && !run.is_held() && run.record.takes_a_place()),
             waiting: u32::from(run.record.state == State::Waiting),
             held_tasks: if is_live && run.is_held() {
                 ready.map(|step| u64::from(step.unsettled)).sum()
@@ -146,6 +146,13 @@ impl Core {
         self.describe_clusters(&run.plan);
         self.guests.extend(run.plan.guest.as_ref().map(|pod| (pod.uid.clone(), id)));
         self.lines.join(&mut run);
+        if run.plan.serving.is_some() {
+            self.outside
+                .services
+                .all
+                .entry(run.record.path())
+                .and_modify(|service| _ = service.runs.insert(id));
+        }
         run.begin(&mut self.outside);
         // Until it has passed the gate, it must not count against it.
         let waits_for_others = std::mem::replace(&mut run.is_in_line, true);
@@ -156,11 +163,10 @@ impl Core {
         }
     }
 
-    /// A step's run has its parent's place, or the two could wait for each other.
     pub(crate) fn pass_gate(&mut self, id: RunId) {
         let (run, queue) = (&self.runs[&id], &self.runs[&id].record.queue);
         let must_wait = self.gate.held.contains_key(queue) || self.full_gate(queue).is_some();
-        let place = (must_wait && run.record.state == State::Waiting && run.record.parent().is_none())
+        let place = (must_wait && run.record.state == State::Waiting && run.record.takes_a_place())
             .then(|| self.place_of(run));
         if let Some((user, entry)) = place.clone() {
             self.gate.turns += 1;
@@ -176,6 +182,13 @@ impl Core {
         let Some(run) = self.runs.remove(&id) else { return };
         self.outside.scheduler.close(id);
         self.lines.leave(&run);
+        if run.plan.serving.is_some() {
+            self.outside
+                .services
+                .all
+                .entry(run.record.path())
+                .and_modify(|service| _ = service.runs.remove(&id));
+        }
         if let Some(pod) = run.plan.guest.as_deref() {
             self.guests.remove(&pod.uid);
             let refusal = || neap_model::Order::Refuse(pod.clone(), format!("its run, {id}, was cancelled"));
@@ -186,7 +199,10 @@ impl Core {
 
     /// The oldest of the runs that have been let through, at or beneath a queue.
     pub(crate) fn slot_holders(&self, queue: &QueuePath) -> Vec<Holder> {
-        let runs = self.runs.values().filter(|run| !run.is_held() && run.record.queue.is_within(queue));
+        let runs = self
+            .runs
+            .values()
+            .filter(|run| !run.is_held() && run.plan.serving.is_none() && run.record.queue.is_within(queue));
         let holder = |run: &LiveRun| {
             let mut resources = Resources::default();
             run.attempts.values().for_each(|attempt| resources += &attempt.record.resources);

@@ -7,7 +7,7 @@ use neap_spec::{
 };
 
 use crate::catalog::QueueDraft;
-use crate::{Accounts, Core, Refusal, Rights, Submission, Target, containers};
+use crate::{Accounts, Core, Refusal, Rights, Submission, Target};
 
 fn require_few(rights: &Rights, manifests: usize) -> Result<(), Refusal> {
     if manifests <= limits::MANIFESTS_AT_ONCE || rights.user.is_admin {
@@ -74,18 +74,9 @@ impl Core {
         };
         let has_only_containers = manifest.tasks().iter().all(|(_, task)| stays_contained(task));
         let account = (!has_servers_rights && !self.runs_in_pods())
-            .then(|| draft.account(queue, has_only_containers, accounts))
+            .then(|| draft.account_for(manifest, queue, has_only_containers, accounts))
             .transpose()?;
-        if let Some(account) = &account {
-            if !account.has_name() && manifest.tasks().iter().any(|(_, task)| task.spark.is_some()) {
-                return Err(Refusal::Conflict(format!(
-                    "Spark needs an account with a name, and the `run_as` of `{queue}` gives only ids"
-                )));
-            }
-            let problems = containers::tenants_problems(manifest, account);
-            if !problems.is_empty() {
-                return Err(Refusal::Invalid(problems));
-            }
+        if account.is_some() {
             // The owner's shell is not for another's code to read.
             submission.caller = Caller::default();
         }
@@ -198,6 +189,7 @@ impl Core {
         let queue = match manifest {
             Manifest::Job(job) => &mut job.queue,
             Manifest::Workflow(workflow) => &mut workflow.queue,
+            Manifest::Service(service) => &mut service.queue,
             _ => return None,
         };
         if *queue != QueuePath::default() {

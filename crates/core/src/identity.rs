@@ -30,8 +30,26 @@ impl QueueDraft<'_> {
         queue.lineage().find(is_tenant).unwrap_or_default()
     }
 
+    /// The account that a user's manifest runs as, if it can do so.
+    pub fn account_for(
+        &self,
+        manifest: &Manifest,
+        queue: &QueuePath,
+        has_only_containers: bool,
+        accounts: &dyn Accounts,
+    ) -> Result<Account, Refusal> {
+        let account = self.account(queue, has_only_containers, accounts)?;
+        if !account.has_name() && manifest.tasks().iter().any(|(_, task)| task.spark.is_some()) {
+            return Err(Refusal::Conflict(format!(
+                "Spark needs an account with a name, and the `run_as` of `{queue}` gives only ids"
+            )));
+        }
+        let problems = crate::containers::tenants_problems(manifest, &account);
+        if problems.is_empty() { Ok(account) } else { Err(Refusal::Invalid(problems)) }
+    }
+
     /// The account that users' tasks run as, if it is a boundary.
-    pub fn account(
+    fn account(
         &self,
         queue: &QueuePath,
         has_only_containers: bool,

@@ -55,7 +55,9 @@ impl LiveRun {
         } else {
             self.size_with(attempt.step, attempt.memory)
         };
-        let values = self.values(attempt.step, attempt.index, attempt.number);
+        let mut values = self.values(attempt.step, attempt.index, attempt.number);
+        values.instance = self.facts(attempt);
+        let serving = self.plan.serving.as_deref().zip(values.instance.as_ref());
         let shared = self.plan.workflow.env.iter().filter(|(name, _)| !task.env.contains_key(*name));
         let env = shared.chain(&task.env);
         let users = env.clone().filter_map(|(name, value)| Some((name.clone(), values.fill(value.text()?))));
@@ -85,6 +87,8 @@ impl LiveRun {
             stamp: format!("{:05x}", self.record.created_at.0 & 0xfffff),
             node: attempt.node.clone(),
             step: attempt.step,
+            index: attempt.index,
+            instance: attempt.instance.clone(),
             pod: attempt.pod.clone(),
             host: host.flatten(),
             session: attempt.session,
@@ -95,12 +99,18 @@ impl LiveRun {
                 .chain(devices)
                 .chain(peers.into_iter().flatten())
                 .chain(ours.map(|(name, value)| (name.into(), value)))
+                .chain(serving.into_iter().flat_map(|(serving, facts)| serving.variables(facts)))
                 .collect(),
             secrets: env.filter_map(|(name, value)| Some((name.clone(), secret(value.secret()?)))).collect(),
             resources,
             memory_limit: task.memory.or(charged),
             grace: task.grace(),
             files: uploads.flatten().cloned().collect(),
+            config: serving
+                .into_iter()
+                .flat_map(|(serving, _)| &serving.config)
+                .map(|(path, text)| (path.clone(), values.fill(text)))
+                .collect(),
             inputs,
             outputs: task.outputs.clone(),
         }
@@ -143,6 +153,10 @@ impl LiveRun {
             spark.args.iter_mut().chain(spark.conf.values_mut()).for_each(|text| *text = values.fill(text));
             if let Ok(mut application) = sizing.application(task, &spark) {
                 application.conf.set_default("spark.app.name", format!("{id} {name}"));
+                if attempt.instance.is_some() {
+                    // It would grow for as long as the stream runs.
+                    application.conf.set_default("spark.eventLog.enabled", false);
+                }
                 let own_try = format!("{}-{}", self.record.retried, attempt.number - attempt.faults);
                 return Program::Spark(Box::new(SparkLaunch {
                     application,
@@ -155,7 +169,7 @@ impl LiveRun {
             }
         }
         Program::Command(match task.command() {
-            Some(Command::Script(script)) => vec!["/bin/sh".into(), "-c".into(), script.clone()],
+            Some(script @ Command::Script(_)) => script.words(),
             Some(Command::Arguments(arguments)) => {
                 let script = Command::script_position(arguments);
                 let fill = |(at, text): (_, &String)| {

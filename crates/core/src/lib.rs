@@ -1,4 +1,4 @@
-//! Every decision about queues, definitions and runs.
+//! Every decision about queues, definitions, runs and services.
 //!
 //! There is no I/O, clock or `async` here, and iteration is in a fixed order. A caller feeds in
 //! commands and reports, calls `settle`, and takes the `Effects`: it must commit the changes before
@@ -14,25 +14,31 @@ mod cluster;
 mod containers;
 mod crew;
 mod definitions;
+mod deployments;
 mod durations;
 mod flow;
 mod gang;
 mod gate;
 mod guard;
 mod identity;
+mod instances;
 mod launch;
 mod lifecycle;
 mod lines;
 mod links;
 mod locks;
+mod machine;
 mod notices;
 mod pods;
 mod policy;
 mod recovery;
 mod restore;
 mod rights;
+mod rollout;
 mod run;
 mod schedules;
+mod service_status;
+mod services;
 mod sizes;
 mod spark;
 mod twins;
@@ -53,10 +59,12 @@ pub use catalog::{Applied, Catalog};
 pub use checks::LOOK;
 pub use identity::Accounts;
 pub use launch::{first_launches, launches_of};
+pub use machine::Machine;
 pub use neap_sched::{Blocked, Explanation, Holder, NodeStatus, QueueStatus};
 pub use policy::{Credential, Policy};
-pub use recovery::Histories;
+pub use recovery::{Histories, require_batch};
 pub use rights::Rights;
+pub use service_status::{Member, ServiceStatus};
 pub use sizes::{Room, size_problems, task_size};
 pub use spark::{Platform, replay};
 pub use vigils::Question;
@@ -85,6 +93,8 @@ pub struct Effects {
     pub orders: Vec<Order>,
     /// To be answered once the changes are stored.
     pub questions: Vec<Question>,
+    /// Those that may stand otherwise than before.
+    pub services: BTreeSet<FullPath>,
 }
 
 pub struct Core {
@@ -116,6 +126,8 @@ struct Outside {
     locks: locks::Locks,
     awaited: vigils::Awaited,
     errands: VecDeque<Errand>,
+    services: services::Services,
+    machine: Box<dyn Machine>,
 }
 
 /// What a run needs done that takes the time or other runs. `settle` does all of them, so none is left at a commit.
@@ -181,6 +193,7 @@ impl Core {
         [
             own,
             self.timetable.coming.first().map(|(at, _)| *at),
+            self.outside.services.due.first().map(|(at, _)| *at),
             self.cluster.review_at,
             self.wishes.due,
             self.outside.scheduler.next_timer(),

@@ -38,6 +38,10 @@ impl Core {
             Report::NeverStarted(id) => {
                 self.change(id.run, |run, outside| run.never_started(id.serial, now, outside))
             }
+            Report::Checked(id, health) => {
+                self.change(id.run, |run, outside| run.checked(id.serial, health, now, outside))
+            }
+            Report::Removed(path, removal) => self.service_removed(&path, removal),
             Report::Preparing(..) | Report::Wrote(_) => {}
         }
     }
@@ -45,6 +49,11 @@ impl Core {
     /// Does nothing to a run that has ended.
     pub fn cancel(&mut self, id: RunId, now: Time) {
         self.change(id, |run, outside| run.stop(Cause::Cancelled, now, outside));
+    }
+
+    /// No gateway has a caller at this instance any more.
+    pub fn drained(&mut self, id: neap_model::AttemptId) {
+        self.change(id.run, |run, outside| run.signal(id.serial, outside));
     }
 
     pub fn delete_run(&mut self, id: RunId) -> Result<(), Refusal> {
@@ -124,7 +133,14 @@ impl Core {
             self.open_lines();
             self.open_gates();
             self.grant_locks();
-            let Some(errand) = self.outside.errands.pop_front() else { return had_any };
+            let Some(errand) = self.outside.errands.pop_front() else {
+                // What a service asks for takes another pass of the scheduler.
+                if !self.tend_next_service(now) {
+                    return had_any;
+                }
+                had_any = true;
+                continue;
+            };
             had_any = true;
             match errand {
                 Errand::Advance(run) => self.change(run, |run, outside| run.advance(now, outside)),
@@ -146,6 +162,7 @@ impl Core {
             Decision::Start { ticket, step, node, hold } => {
                 let run =
                     self.runs.get_mut(&ticket.run).expect("a run withdraws its requests before it ends");
+                run.stir_service(&mut self.outside);
                 if let Some(straggler) = run.straggler_of(ticket) {
                     let (place, node) =
                         ((node.clone(), self.cluster.session(&node)), self.cluster.nodes.get(&node));
@@ -175,6 +192,7 @@ impl Core {
                     }
                     reason => reason.to_string(),
                 };
+                run.release_rooms(|_, _, room| room == hold, outside);
                 run.serials.get(&hold).copied().inspect(|serial| {
                     run.stop_attempt(*serial, Cause::Preempted, Some(message), Some(grace), outside)
                 });
@@ -187,6 +205,7 @@ impl Core {
         let Some(run) = self.runs.get_mut(&id) else { return };
         let before = Counts::of(run);
         change(run, &mut self.outside);
+        run.stir_service(&mut self.outside);
         self.gate.recount(&run.record.queue, before, Counts::of(run));
         if run.record.state.has_ended() {
             match run.record.own_due_time().map(|time| (run.record.path(), time)) {

@@ -31,7 +31,9 @@ struct Lane {
 fn place(run: &Run) -> (Option<RunId>, u32, (Time, RunId)) {
     match run.origin {
         Origin::Backfill { first, parallel, rank } => (Some(first), parallel, (rank, run.id)),
-        Origin::Manual | Origin::Schedule | Origin::Parent(_) => (None, u32::MAX, (run.due().time, run.id)),
+        Origin::Manual | Origin::Schedule | Origin::Parent(_) | Origin::Service { .. } => {
+            (None, u32::MAX, (run.due().time, run.id))
+        }
     }
 }
 

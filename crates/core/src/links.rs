@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use indexmap::IndexMap;
 use neap_model::{Called, Definition};
-use neap_spec::{FullPath, Invalid, Manifest, Name, Problem, Role, Task, limits, linked};
+use neap_spec::{FullPath, Invalid, Manifest, Name, Problem, Role, Service, Task, limits, linked};
 
+use crate::catalog::QueueDraft;
 use crate::{Core, Refusal, Rights, Submission, Target, containers};
 
 pub(crate) type Lookup<'a> = &'a dyn Fn(&FullPath) -> Option<Arc<Definition>>;
@@ -29,6 +30,32 @@ pub(crate) fn gather(manifest: &Manifest, lookup: Lookup, checks_waits: bool) ->
     search.visit(manifest).map(|()| search.found)
 }
 
+/// Those in its `after` must be services of its tenant, and none may need it in turn.
+pub(crate) fn check_needs(service: &Service, lookup: Lookup, queues: &QueueDraft) -> Option<Problem> {
+    let (mut open, mut seen) = (Vec::from_iter(service.needs()), BTreeSet::new());
+    let refuse = |message: String, hint: &str| Some(Invalid::new(message).hint(hint).at(["after"]));
+    while let Some(path) = open.pop() {
+        let other = lookup(&path).filter(|_| queues.tenant(&path.queue) == queues.tenant(&service.queue));
+        match other.as_ref().and_then(|other| other.manifest.as_service()) {
+            _ if path == service.path() => {
+                return refuse(
+                    format!("`{path}` would wait for itself, by way of its `after`"),
+                    "remove one of the links",
+                );
+            }
+            Some(other) => open.extend(seen.insert(path).then(|| other.needs()).into_iter().flatten()),
+            None if service.needs().any(|own| own == path) => {
+                return refuse(
+                    format!("its tenant has no service `{path}`"),
+                    "apply it first, or with this one; for one in another queue, give its full path",
+                );
+            }
+            None => {}
+        }
+    }
+    None
+}
+
 struct Search<'a> {
     lookup: Lookup<'a>,
     checks_waits: bool,
@@ -39,7 +66,7 @@ struct Search<'a> {
 impl Search<'_> {
     fn find(&self, path: &FullPath) -> Result<Arc<Definition>, Invalid> {
         let missing = || Invalid::new(format!("there is no job or workflow `{path}`"));
-        (self.lookup)(path).ok_or_else(|| {
+        (self.lookup)(path).filter(|found| found.manifest.as_service().is_none()).ok_or_else(|| {
             missing().hint("apply it first, or with this one; for one in another queue, give its full path")
         })
     }
@@ -152,7 +179,9 @@ impl Core {
             .filter(|(path, _)| !leaving.contains(*path) && !replaced.contains(*path));
         for (path, definition) in staying {
             let tasks = definition.manifest.tasks();
-            let mut named = tasks.iter().filter_map(|(_, task)| linked(task.linked()?, &path.queue));
+            let needs = definition.manifest.as_service().into_iter().flat_map(Service::needs);
+            let mut named =
+                tasks.iter().filter_map(|(_, task)| linked(task.linked()?, &path.queue)).chain(needs);
             if let Some(gone) =
                 named.find(|other| leaving.contains(other) && rights.may(Role::Submitter, &path.queue))
             {

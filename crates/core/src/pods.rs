@@ -30,6 +30,7 @@ pub(crate) fn refuse(field: &str, message: &str, hint: &str) -> Result<(), Probl
 /// Gives a task its image, and refuses what cannot be had in a pod or is not a tenant's to have.
 pub(crate) fn fit(
     task: &mut Task,
+    serving: Option<&neap_spec::Serving>,
     spark: Option<&SparkPlan>,
     kubernetes: &Kubernetes,
 ) -> Result<(), Problem> {
@@ -49,10 +50,14 @@ pub(crate) fn fit(
     let has_files = !task.sources().is_empty()
         || !task.outputs.is_empty()
         || !task.values.is_empty()
+        || serving.is_some_and(|serving| !serving.config.is_empty())
         || runtime.is_some_and(|runtime| !runtime.jars.is_empty());
     let is_plain = |placement: &Arc<Placement>| {
-        placement.nodes.tolerate.is_empty()
-            && **placement == Placement { nodes: placement.nodes.clone(), ..Placement::default() }
+        let mut told = Placement { nodes: placement.nodes.clone(), ..Placement::default() };
+        if serving.is_some() && placement.max_per.values().all(|most| *most == 1) {
+            (told.max_per, told.spread) = (placement.max_per.clone(), placement.spread.clone());
+        }
+        placement.nodes.tolerate.is_empty() && **placement == told
     };
     match () {
         _ if task.image.is_none() => refuse(
@@ -90,11 +95,15 @@ pub(crate) fn fit(
             "a pod may not have a port of its node",
             "give only the container's port, which is then open at the pod's address",
         ),
-        _ if task.has_claims() && !task.placement.as_ref().is_none_or(is_plain) => refuse(
-            "placement",
-            "kube-scheduler places a task that has a claim, and is not told this",
-            "keep only `nodes`, `prefer` and `exclude`",
-        ),
+        _ if (task.has_claims() || serving.is_some_and(|serving| serving.volume().is_some()))
+            && !task.placement.as_ref().is_none_or(is_plain) =>
+        {
+            refuse(
+                "placement",
+                "kube-scheduler places a task that has a claim, and is not told this",
+                "keep only `nodes`, `prefer` and `exclude`, and in a service, `unique` and `spread`",
+            )
+        }
         _ => Ok(()),
     }
 }

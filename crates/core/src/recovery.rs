@@ -4,7 +4,7 @@
 
 use std::collections::BTreeSet;
 
-use neap_model::{Attempt, Cleared, RunHistory, StepRecord};
+use neap_model::{Attempt, Cleared, Run, RunHistory, StepRecord};
 use neap_spec::{Cause, Name, Occasion, Role, RunId, State, Task, Time, When, suggest};
 
 use crate::attempt::Try;
@@ -15,6 +15,18 @@ use crate::{Core, Errand, Outside, Refusal, Rights};
 
 /// Gives a run as it is stored, or `None` if it was deleted.
 pub type Histories<'a> = &'a dyn Fn(RunId) -> Option<RunHistory>;
+
+/// A service's run is the service's own to start and to stop.
+pub fn require_batch(run: &Run) -> Result<(), Refusal> {
+    let refusal = |_| {
+        Err(Refusal::Conflict(format!(
+            "{} is a version of the service `{}`; use `neap scale`, `restart` or `rollback`",
+            run.id,
+            run.path()
+        )))
+    };
+    crate::services::generation(run).map_or(Ok(()), refusal)
+}
 
 /// Steps that start again.
 struct Redo {
@@ -289,10 +301,12 @@ impl Core {
     }
 
     fn require_own_life(&self, id: RunId, histories: Histories) -> Result<(), Refusal> {
+        self.runs.get(&id).map_or(Ok(()), |run| require_batch(&run.record))?;
         match (!self.runs.contains_key(&id)).then(|| self.history(id, histories)).transpose()? {
             Some(RunHistory { run, .. }) if let Some(parent) = run.parent() => Err(Refusal::Conflict(
                 format!("{id} is a step of {}; retry that, and it takes this one up", parent.run),
             )),
+            Some(RunHistory { run, plan, .. }) if plan.serving.is_some() => require_batch(&run),
             Some(RunHistory { run, steps, .. }) if steps.is_empty() => {
                 let due = run.due().time.plain();
                 Err(Refusal::Conflict(format!(

@@ -10,6 +10,7 @@ use neap_spec::{Cause, Name, Queue, State};
 use crate::gang::Round;
 use crate::run::LiveRun;
 use crate::schedules::Timetable;
+use crate::services::LiveService;
 use crate::{Catalog, Core, Outside, Policy};
 
 impl Core {
@@ -32,6 +33,17 @@ impl Core {
         outside.durations.0.extend(snapshot.durations);
         for definition in snapshot.definitions {
             catalog.definitions.extend(definition.manifest.path().map(|path| (path, Arc::new(definition))));
+        }
+        for record in snapshot.services {
+            let service = catalog.definitions.get(&record.path).and_then(|one| one.manifest.as_service());
+            outside.services.gateway_ports.extend(
+                service
+                    .into_iter()
+                    .flat_map(|service| service.gateway_ports())
+                    .map(|port| (port, record.path.clone())),
+            );
+            outside.services.stirred.insert(record.path.clone());
+            outside.services.all.insert(record.path.clone(), LiveService::new(record));
         }
         let (cluster, gate, runs, guests, wishes, lines) = Default::default();
         let mut timetable = Timetable::default();
@@ -63,10 +75,15 @@ impl Core {
         let (mut wanted, mut bookings) = (Vec::new(), snapshot.bookings);
         for history in started.into_iter().chain(waiting) {
             let own = bookings.extract_if(.., |booking| booking.first.run == history.run.id).collect();
+            let is_held = |attempt: &&Attempt| {
+                attempt.instance.as_ref().is_some_and(|instance| instance.held_until.is_some())
+            };
+            let held: Vec<_> = history.attempts.iter().filter(is_held).cloned().collect();
             let (run, live) = LiveRun::restore(history, own, &mut core.outside);
             let id = run.record.id;
             core.take_in(run);
             core.change(id, |run, outside| {
+                held.into_iter().for_each(|attempt| run.keep_room_again(attempt, outside));
                 wanted.extend(
                     live.into_iter().map(|(attempt, is_in_doubt)| run.adopt(attempt, is_in_doubt, outside)),
                 )
@@ -74,6 +91,7 @@ impl Core {
         }
         wanted.sort_by_key(|wanted: &Wanted| wanted.launch.attempt);
         core.outside.effects.orders.push(Order::Adopt(wanted));
+        core.use_machine(Default::default());
         core
     }
 }
@@ -121,6 +139,7 @@ impl LiveRun {
     ) -> Vec<(Attempt, bool)> {
         let (mut latest, mut live) = (BTreeMap::new(), Vec::new());
         for attempt in attempts {
+            self.remember(&attempt, outside);
             self.steps[attempt.step].memory =
                 self.steps[attempt.step].memory.max(attempt.memory.filter(|_| !attempt.is_superseded));
             live.extend(attempt.ending().is_none().then(|| (attempt.clone(), false)));
@@ -134,6 +153,7 @@ impl LiveRun {
                     (self.gangs[gang].round, self.gangs[gang].live) =
                         (Round::Running, self.gangs[gang].live + 1)
                 }
+                None if attempt.instance.is_some() => {}
                 None => self.steps[attempt.step].take_index(attempt.index),
             }
         }
@@ -182,7 +202,10 @@ impl LiveRun {
                 since: attempt.admitted_at,
                 estimate: self.estimate(attempt.step, &outside.durations),
             });
-            attempt.stop.iter().for_each(|_| outside.scheduler.mark_leaving(hold));
+            if attempt.stop.is_some() && attempt.instance.as_ref().is_none_or(|instance| instance.yields_room)
+            {
+                outside.scheduler.mark_leaving(hold);
+            }
             hold
         };
         let companion = self.steps[attempt.step].companions.as_ref().map(|companions| &companions.part);
@@ -199,7 +222,7 @@ impl LiveRun {
         });
         let wanted = Wanted {
             launch: self.launch(&attempt),
-            stop: attempt.stop.as_ref().map(|stop| stop.grace),
+            stop: attempt.stop.as_ref().filter(|_| !attempt.is_draining()).map(|stop| stop.grace),
             is_in_doubt,
         };
         let (serial, twin) = (attempt.id.serial, attempt.is_twin.then_some((attempt.step, attempt.index)));

@@ -48,6 +48,8 @@ pub(crate) struct LiveRun {
     pub value_bytes: usize,
     /// How many runs have come of its steps, and of theirs.
     pub called_runs: u32,
+    /// Of a service's.
+    pub fleet: Option<Box<crate::instances::Fleet>>,
 }
 
 #[derive(Default)]
@@ -185,6 +187,7 @@ impl LiveRun {
             is_in_line,
             value_bytes,
             called_runs,
+            fleet: None,
         };
         run.steps = (0..keys.len())
             .map(|position| run.fresh_step(position, keys[position], paths[position]))
@@ -198,7 +201,10 @@ impl LiveRun {
     pub fn fresh_step(&self, position: usize, duration_key: u64, remaining: Period) -> LiveStep {
         let (task, sizing) = (self.task(position), Sizing::of(&self.plan));
         let Size { here, outside, crew } = sizes::size(task, sizing).unwrap_or_default();
-        let placement = if self.plan.runs_in_pods && task.has_claims() {
+        let placement = if self.plan.runs_in_pods
+            && (task.has_claims()
+                || self.plan.serving.as_ref().is_some_and(|serving| serving.volume().is_some()))
+        {
             only_at(Name::like(KUBE_SCHEDULER))
         } else {
             task.placement.clone()
@@ -221,7 +227,8 @@ impl LiveRun {
             duration_key,
             remaining,
             unmet: self.graph.before(position).len(),
-            untried: task.gang_members()..task.count(),
+            // A service's instances are started by name, and its step ends only when it is stopped.
+            untried: if self.plan.serving.is_some() { 0..0 } else { task.gang_members()..task.count() },
             unsettled: task.count(),
             is_abandoned: self.is_stopped(position),
             ..LiveStep::default()
@@ -270,6 +277,7 @@ impl LiveRun {
     /// Tells the scheduler of it, and of what it holds already.
     pub fn begin(&mut self, outside: &mut Outside) {
         outside.scheduler.open(self.record.id, &self.job());
+        outside.scheduler.join_family(self.record.id, self.record.family());
         if self.record.state == State::Running {
             outside.scheduler.mark_started(self.record.id);
         }
@@ -299,7 +307,7 @@ impl LiveRun {
         let step = &self.steps[position];
         durations
             .estimate(step.duration_key)
-            .filter(|_| !step.was_evicted)
+            .filter(|_| !step.was_evicted && self.plan.serving.is_none())
             .into_iter()
             .chain(self.task(position).timeout)
             .min()
@@ -364,6 +372,7 @@ impl LiveRun {
         self.set_booking(position, None, outside);
         self.give_up_locks(position, outside);
         self.look_at(position, None, outside);
+        self.release_rooms(|_, _, _| true, outside);
         let step = &mut self.steps[position];
         step.is_abandoned = true;
         for (index, (at, _)) in std::mem::take(&mut step.backing_off) {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use neap_model::{Attempt, Ending, Plan, Run};
 use neap_spec::template::{self, param_variable};
-use neap_spec::{Cause, Due, EnvValue, Invalid, Name, Task, limits};
+use neap_spec::{Cause, Due, EnvValue, InstanceFacts, Invalid, Name, Task, limits};
 
 use crate::run::{LiveRun, LiveStep};
 
@@ -17,6 +17,7 @@ pub(crate) struct Values<'a> {
     index: u32,
     number: u32,
     item: Option<&'a String>,
+    pub instance: Option<InstanceFacts>,
 }
 
 /// The longest of some texts, and all together.
@@ -35,6 +36,11 @@ impl<'a> Values<'a> {
                 Some(value) => self.steps.get(position)?.values.get(value)?.into(),
                 None => self.steps.get(position)?.record.state.to_string().into(),
             },
+            _ if let Some((serving, facts)) = self.plan.serving.as_ref().zip(self.instance.as_ref())
+                && let Some(value) = serving.evaluate(facts, name) =>
+            {
+                value.ok()?.into()
+            }
             _ => self.due.evaluate(name)?.ok()?.into(),
         })
     }
@@ -86,8 +92,16 @@ fn measure((longest, total): Lengths, length: usize) -> Lengths {
 
 /// The first step whose command is too large, even before other steps' values are in it.
 pub(crate) fn oversized_step<'a>(run: &Run, plan: &'a Plan) -> Option<(&'a Name, Invalid)> {
-    let values =
-        Values { run, plan, steps: &[], due: run.due(), index: u32::MAX, number: u32::MAX, item: None };
+    let values = Values {
+        run,
+        plan,
+        steps: &[],
+        due: run.due(),
+        index: u32::MAX,
+        number: u32::MAX,
+        item: None,
+        instance: None,
+    };
     let env = plan.workflow.env.values().filter_map(EnvValue::text).map(|text| values.length(text));
     let shared = env.chain(plan.params.values().map(String::len)).fold((0, 0), measure);
     plan.workflow
@@ -111,6 +125,7 @@ impl LiveRun {
             index,
             number,
             item,
+            instance: None,
         }
     }
 

@@ -1,4 +1,4 @@
-//! Passes one request on, and its answer back, as streams.
+//! Passes one request on to a Spark UI or another replica, and its answer back, as streams.
 
 use std::time::Duration;
 
@@ -7,6 +7,7 @@ use axum::extract::Request;
 use axum::http::header::HOST;
 use axum::http::{StatusCode, Uri};
 use axum::response::Response;
+use hyper::upgrade::OnUpgrade;
 use hyper_util::client::legacy::connect::{Connect, HttpConnector};
 use hyper_util::client::legacy::{Client, Error};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -35,6 +36,12 @@ pub fn client<C: Connect + Clone>(connector: C) -> Client<C, Body> {
         .build(connector)
 }
 
+pub async fn join(visitor: OnUpgrade, task: OnUpgrade) {
+    if let Ok((visitor, task)) = tokio::try_join!(visitor, task) {
+        _ = tokio::io::copy_bidirectional(&mut TokioIo::new(visitor), &mut TokioIo::new(task)).await;
+    }
+}
+
 /// If the answer switches protocols, the two connections are joined.
 pub async fn exchange<C: Connect + Clone + Send + Sync + 'static>(
     client: &Client<C, Body>,
@@ -43,11 +50,7 @@ pub async fn exchange<C: Connect + Clone + Send + Sync + 'static>(
     let visitor = hyper::upgrade::on(&mut request);
     let mut response = client.request(request).await?;
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-        let task = hyper::upgrade::on(&mut response);
-        tokio::spawn(async move {
-            let (visitor, task) = tokio::try_join!(visitor, task).ok()?;
-            tokio::io::copy_bidirectional(&mut TokioIo::new(visitor), &mut TokioIo::new(task)).await.ok()
-        });
+        tokio::spawn(join(visitor, hyper::upgrade::on(&mut response)));
     }
     Ok(response.map(Body::new))
 }
@@ -59,14 +62,15 @@ impl Proxy {
         let mut target = upstream.home.clone().into_parts();
         target.path_and_query = request.uri().path_and_query().cloned();
         *request.uri_mut() = Uri::from_parts(target).map_err(|_| unreachable())?;
-        headers::clean_request(request.headers_mut());
-        request.headers_mut().remove(HOST);
+        // Spark would take these for the address of a proxy of its own.
+        [HOST].iter().chain(&headers::FORWARDING).for_each(|name| _ = request.headers_mut().remove(name));
         if let Some((name, value)) = &upstream.header {
             request.headers_mut().insert(name, value.parse().map_err(|_| unreachable())?);
         }
 
         let mut response = exchange(&self.0, request).await.map_err(|_| unreachable())?;
-        headers::clean_response(response.headers_mut(), &upstream.home);
+        headers::clean_response(response.headers_mut());
+        headers::keep_redirect_here(response.headers_mut(), &upstream.home);
         Ok(response)
     }
 }

@@ -92,6 +92,10 @@ impl Api {
         Ok(Self { client: config.try_into()?, turns: Semaphore::new(AT_ONCE).into(), leads })
     }
 
+    pub fn pods(&self, namespace: &str) -> kube::Api<k8s_openapi::api::core::v1::Pod> {
+        kube::Api::namespaced(self.client.clone(), namespace)
+    }
+
     /// A leader that was paused would otherwise take its successor's pods for strays.
     pub async fn while_leading(&self) {
         while !(self.leads)() {

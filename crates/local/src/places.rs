@@ -40,6 +40,11 @@ impl Places {
         self.home.join("tasks")
     }
 
+    /// It has a folder for each instance.
+    pub fn volumes(&self, service: &neap_spec::FullPath) -> PathBuf {
+        self.home.join("data").join(&neap_blobs::digest_of(service.to_string()).as_str()[..24])
+    }
+
     pub(crate) fn spark(&self) -> PathBuf {
         self.home.join("spark")
     }

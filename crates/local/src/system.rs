@@ -7,6 +7,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::sync::OnceLock;
 
 use neap_model::Account;
 use rustix::process::{Gid, Resource, Rlimit, Uid};
@@ -14,20 +15,75 @@ use rustix::time::{ClockId, clock_gettime};
 
 use crate::inherited_environment;
 
+/// The number of the descriptor that `hand_down` passes on.
+pub const HANDED_DOWN: RawFd = 3;
+
+/// As it was before it was raised.
+static OPEN_FILES: OnceLock<Rlimit> = OnceLock::new();
+
+/// For a process that serves many connections. What it starts has the usual limit, which `select` needs.
+pub fn raise_open_files() {
+    let usual = OPEN_FILES.get_or_init(|| rustix::process::getrlimit(Resource::Nofile));
+    _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: usual.maximum, ..*usual });
+}
+
+pub fn hand_down(command: &mut Command, descriptor: OwnedFd) {
+    // SAFETY: it duplicates a descriptor that the closure owns, onto one that the child is about to lose.
+    let pass = move || check(unsafe { libc::dup2(descriptor.as_raw_fd(), HANDED_DOWN) });
+    // SAFETY: the closure makes one system call, and neither allocates nor locks.
+    unsafe { command.pre_exec(pass) };
+}
+
+fn check(outcome: c_int) -> io::Result<()> {
+    if outcome < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+/// Has a command start as a task would: in a session of its own and in its cgroup, with its account, directory and umask.
+pub fn confine(
+    command: &mut Command,
+    task: &crate::protocol::Spawn,
+    cgroup: Option<OwnedFd>,
+    has_terminal: bool,
+) -> io::Result<()> {
+    use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
+    let account = task.account.as_ref().map(|account| {
+        (Uid::from_raw(account.uid), Gid::from_raw(account.gid), crate::accounts::groups(account))
+    });
+    let (directory, umask) = (CString::new(task.directory.as_os_str().as_encoded_bytes())?, task.umask);
+    let enter = move || {
+        rustix::process::setsid()?;
+        has_terminal.then(|| rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())).transpose()?;
+        cgroup.as_ref().map(|cgroup| rustix::io::write(cgroup, b"0")).transpose()?;
+        if let Some((uid, gid, groups)) = &account {
+            set_thread_groups(groups)?;
+            set_thread_res_gid(*gid, *gid, *gid)?;
+            set_thread_res_uid(*uid, *uid, *uid)?;
+            rustix::thread::set_no_new_privs(true)?;
+        }
+        rustix::process::umask(rustix::fs::Mode::from_raw_mode(umask));
+        Ok(rustix::process::chdir(directory.as_c_str())?)
+    };
+    // SAFETY: the closure only makes system calls, and neither allocates nor locks.
+    unsafe { command.pre_exec(enter) };
+    Ok(())
+}
+
 /// This very program, to be started with a clean environment, out of reach of the caller's terminal.
 pub fn own_program_detached() -> Command {
     // The link works even after an upgrade has replaced the file, but it names the process `exe`.
     let program = std::env::current_exe().ok().filter(|program| program.exists());
     let mut command = Command::new(program.unwrap_or_else(|| "/proc/self/exe".into()));
     command.env_clear().envs(inherited_environment()).current_dir("/");
-    let detach = || {
+    let open_files = OPEN_FILES.get().copied();
+    let detach = move || {
         rustix::process::setsid()?;
+        open_files.map(|usual| rustix::process::setrlimit(Resource::Nofile, usual)).transpose()?;
         // Whatever the caller left open, a lock or a pipe that somebody waits on, must not live on here.
         // SAFETY: it only sets a flag on descriptors. Kernels before 5.11 refuse, and that is harmless.
         unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
         Ok(())
     };
-    // SAFETY: the closure makes two system calls, and neither allocates nor locks.
+    // SAFETY: the closure only makes system calls, and neither allocates nor locks.
     unsafe { command.pre_exec(detach) };
     command
 }

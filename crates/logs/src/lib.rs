@@ -54,6 +54,19 @@ impl Log {
         files.chain(annexed.map(walkdir::DirEntry::into_path)).collect()
     }
 
+    /// Whether a file in its run's folder, or in a copy of that, is of this log or its annex.
+    pub fn has(&self, name: &str) -> bool {
+        name.split_once('.').is_some_and(|(serial, _)| serial.parse() == Ok(self.serial))
+    }
+
+    /// What is gone already does not matter.
+    pub fn remove(&self) {
+        let entries = std::fs::read_dir(&self.directory).into_iter().flatten().flatten();
+        for entry in entries.filter(|entry| self.has(&entry.file_name().to_string_lossy())) {
+            _ = std::fs::remove_file(entry.path()).or_else(|_| std::fs::remove_dir_all(entry.path()));
+        }
+    }
+
     fn file(&self, number: u32) -> PathBuf {
         self.directory.join(format!("{}.{number}", self.serial))
     }

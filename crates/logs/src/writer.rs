@@ -22,6 +22,13 @@ pub struct Rotation {
     pub files: u32,
 }
 
+impl Rotation {
+    /// The most that a running instance keeps in its `NEAP_LOG_DIR`.
+    pub fn of_log_directory(self) -> u64 {
+        self.file_bytes * u64::from(self.files.min(4))
+    }
+}
+
 impl Default for Rotation {
     fn default() -> Self {
         Self { file_bytes: 64 << 20, files: 64 }

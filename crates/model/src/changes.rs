@@ -6,8 +6,8 @@ use std::sync::Arc;
 use neap_spec::{Cluster, FullPath, Name, Period, Pool, Queue, QueuePath, RunId};
 
 use crate::{
-    Attempt, AttemptId, Booking, Cursor, Definition, Notice, Plan, Run, StepRecord, StoredRuntime, Tenancy,
-    TenancyChanges,
+    Attempt, AttemptId, Booking, Cursor, Definition, Notice, Plan, Run, ServiceRecord, StepRecord,
+    StoredRuntime, Tenancy, TenancyChanges,
 };
 
 /// The latest form of each record that changed; `None` deletes it.
@@ -18,6 +18,7 @@ pub struct Changes {
     /// Each new version of a definition, which is also kept by itself.
     pub versions: Vec<Arc<Definition>>,
     pub cursors: BTreeMap<FullPath, Option<Cursor>>,
+    pub services: BTreeMap<FullPath, Option<ServiceRecord>>,
     /// By run and number.
     pub notices: BTreeMap<(RunId, u32), Option<Notice>>,
     pub pools: BTreeMap<Name, Option<Pool>>,
@@ -32,7 +33,7 @@ pub struct Changes {
     pub runs: BTreeMap<RunId, Run>,
     pub steps: BTreeMap<(RunId, usize), (Name, StepRecord)>,
     pub attempts: BTreeMap<AttemptId, Attempt>,
-    /// Checks of a `wait` that found nothing, once the next has begun.
+    /// Checks of a `wait` that found nothing, once the next has begun, and instances that ended long ago.
     pub dropped_attempts: BTreeSet<AttemptId>,
     /// By step.
     pub bookings: BTreeMap<(RunId, usize), Option<Booking>>,
@@ -96,6 +97,7 @@ pub struct Snapshot {
     pub queues: Vec<Queue>,
     pub definitions: Vec<Definition>,
     pub cursors: Vec<Cursor>,
+    pub services: Vec<ServiceRecord>,
     pub pools: Vec<Pool>,
     pub runtimes: Vec<StoredRuntime>,
     pub clusters: Vec<Cluster>,

@@ -6,6 +6,7 @@
 mod changes;
 mod records;
 mod runner;
+mod service;
 mod tenancy;
 
 pub use changes::{Changes, RunHistory, Snapshot};
@@ -14,7 +15,8 @@ pub use records::{
     Origin, Phase, Plan, PodId, Run, Set, SparkPlan, Start, StepRecord, Stop, StoredRuntime,
 };
 pub use runner::{
-    Applicant, ApplicantKind, Input, KUBE_SCHEDULER, Launch, Node, Order, PODS, Program, Report, Session,
-    SparkLaunch, Wanted, Wish,
+    Applicant, ApplicantKind, Health, Input, KUBE_SCHEDULER, Launch, Node, Order, PODS, Program, Report,
+    Session, SparkLaunch, Wanted, Wish,
 };
+pub use service::{DATA, Fallback, Instance, Removal, Rollout, RolloutFailure, ServiceRecord};
 pub use tenancy::{Account, AuditEntry, Identity, Sealed, Secret, Tenancy, TenancyChanges, Token, User};

@@ -8,13 +8,13 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use neap_spec::{
     Caller, Cause, Cluster, Due, FullPath, Manifest, Memory, Name, Notify, Occasion, Period, Pool, QueuePath,
-    Resources, RunId, Runtime, State, TaskSize, Time, Uploads, Workflow,
+    Resources, RunId, Runtime, Serving, State, TaskSize, Time, Uploads, Workflow,
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{Identity, Session};
+use crate::{Identity, Instance, Session};
 
-/// An applied job or workflow.
+/// An applied job, workflow or service.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Definition {
     pub manifest: Manifest,
@@ -31,7 +31,7 @@ pub struct Definition {
 
 impl Definition {
     pub fn path(&self) -> FullPath {
-        self.manifest.path().expect("only jobs and workflows are defined")
+        self.manifest.path().expect("only jobs, workflows and services are defined")
     }
 }
 
@@ -64,6 +64,11 @@ pub enum Origin {
         rank: Time,
     },
     Parent(AttemptId),
+    /// The runs of one service that are live together have the first of them as their `family`.
+    Service {
+        generation: u32,
+        family: RunId,
+    },
 }
 
 /// How much of an ended run's files is gone.
@@ -192,6 +197,16 @@ impl Run {
         if let Origin::Parent(attempt) = self.origin { Some(attempt) } else { None }
     }
 
+    /// Placement rules count the tasks of one family together.
+    pub fn family(&self) -> RunId {
+        if let Origin::Service { family, .. } = self.origin { family } else { self.id }
+    }
+
+    /// Whether it counts against `max_running_runs`. A step's run has its parent's place, and a service would never give one back.
+    pub fn takes_a_place(&self) -> bool {
+        !matches!(self.origin, Origin::Parent(_) | Origin::Service { .. })
+    }
+
     pub fn due(&self) -> Due {
         self.due.clone().unwrap_or_else(|| Due::at(self.created_at))
     }
@@ -231,6 +246,9 @@ pub struct Plan {
     /// The workflows that its steps run, however indirectly, as they were when it was submitted.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub called: Called,
+    /// If it is a service's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub serving: Option<Box<Serving>>,
 }
 
 pub type Called = BTreeMap<FullPath, Arc<Definition>>;
@@ -254,6 +272,7 @@ impl Plan {
             guest,
             pools,
             called,
+            serving: None,
         }
     }
 }
@@ -351,6 +370,8 @@ pub struct Attempt {
     /// The run that it stands for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub child: Option<RunId>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub instance: Option<Box<Instance>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -363,7 +384,7 @@ pub struct Executor {
     pub is_seated: bool,
 }
 
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
@@ -439,10 +460,14 @@ impl Ending {
         Self { start: None, at, exit_code: None, cause: Some(cause), message, values: BTreeMap::new() }
     }
 
+    pub fn verdict(&self) -> String {
+        neap_spec::verdict(self.cause, self.message.as_deref(), self.exit_code).unwrap_or_default()
+    }
+
     pub fn state(&self) -> State {
         match (self.cause, self.exit_code) {
             (None, Some(0)) => State::Succeeded,
-            (Some(Cause::Cancelled | Cause::Gang | Cause::Twin), _) => State::Cancelled,
+            (Some(Cause::Cancelled | Cause::Gang | Cause::Twin | Cause::Replaced), _) => State::Cancelled,
             (Some(Cause::NotYet), _) => State::Skipped,
             _ => State::Failed,
         }
@@ -456,6 +481,10 @@ impl Attempt {
             Phase::Running(start) => Some(*start),
             Phase::Ended { ending, .. } => ending.start,
         }
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.instance.as_ref().is_some_and(|instance| instance.is_draining)
     }
 
     pub fn ending(&self) -> Option<&Ending> {

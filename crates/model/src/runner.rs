@@ -6,6 +6,7 @@
 //! - A runner starts an attempt only in the session that it was admitted to, and remembers what it
 //!   started for as long as that session lasts. In any other, an attempt it does not know is lost.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use neap_spark::Application;
@@ -15,7 +16,7 @@ use neap_spec::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{AttemptId, Devices, Ending, Plan, PodId, Start, StoredRuntime};
+use crate::{AttemptId, Devices, Ending, Identity, Instance, Plan, PodId, Removal, Start, StoredRuntime};
 
 /// The named resource of which every pod takes one, since a node has room for only so many.
 pub const PODS: &str = "pods";
@@ -92,6 +93,10 @@ pub enum Order {
     Refuse(PodId, String),
     /// In place of all earlier ones.
     Wish(Vec<Wish>),
+    /// An instance is to get no new callers. `Stop` follows.
+    Drain(AttemptId),
+    /// What is left of a deleted service, which has no instances any more.
+    Remove(FullPath, Identity, Removal),
 }
 
 #[derive(Debug)]
@@ -118,10 +123,22 @@ pub enum Report {
     Ended(AttemptId, Ending),
     /// Of an attempt in doubt. It follows the report of its node at once.
     NeverStarted(AttemptId),
+    /// Of an instance that has ports or checks, whenever that changes.
+    Checked(AttemptId, Health),
+    Removed(FullPath, Removal),
     /// Shown, not stored.
     Preparing(AttemptId, Progress),
     /// Its log has grown. Not stored.
     Wrote(AttemptId),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Health {
+    /// With where it is called.
+    Ready(IpAddr),
+    Unready(String),
+    /// It is to be restarted.
+    Failed(String),
 }
 
 /// An attempt with every choice made and every template filled.
@@ -134,6 +151,8 @@ pub struct Launch {
     pub session: Session,
     /// Its position in the plan.
     pub step: usize,
+    pub index: u32,
+    pub instance: Option<Box<Instance>>,
     pub pod: Option<Box<PodId>>,
     /// In a gang on Kubernetes: its own name, and the gang's domain.
     pub host: Option<(String, String)>,
@@ -149,6 +168,8 @@ pub struct Launch {
     pub memory_limit: Option<Memory>,
     pub grace: Period,
     pub files: Vec<Upload>,
+    /// To be written once `files` are laid, over any of those.
+    pub config: Vec<(RelativePath, String)>,
     pub inputs: Arc<[Input]>,
     pub outputs: Vec<RelativePath>,
 }
@@ -165,6 +186,15 @@ pub enum Program {
 }
 
 impl Launch {
+    pub fn has_files(&self) -> bool {
+        !self.files.is_empty() || !self.inputs.is_empty() || !self.config.is_empty()
+    }
+
+    /// That of its job, workflow or service.
+    pub fn path(&self) -> FullPath {
+        FullPath { queue: self.plan.workflow.queue.clone(), name: self.plan.workflow.name.clone() }
+    }
+
     pub fn task(&self) -> &Task {
         &self.plan.workflow.step(self.step).1.task
     }

@@ -147,7 +147,14 @@ impl Scheduler {
         let part = &ask.request.parts[part];
         let placement = part.placement.as_deref();
         placement
-            .map(|_| memberships(placement, ask.request.ticket.run, part.step, self.tree.tenant(ask.lane)))
+            .map(|_| {
+                memberships(
+                    placement,
+                    self.jobs[&ask.request.ticket.run].family,
+                    part.step,
+                    self.tree.tenant(ask.lane),
+                )
+            })
             .unwrap_or_default()
     }
 
@@ -155,7 +162,8 @@ impl Scheduler {
         let barriers = self.barriers_against(ask, part);
         let part = &ask.request.parts[part];
         let Some(placement) = &part.placement else { return Vec::new() };
-        let (own, tenant) = (Group::Step(ask.request.ticket.run, part.step), self.tree.tenant(ask.lane));
+        let (own, tenant) =
+            (Group::Step(self.jobs[&ask.request.ticket.run].family, part.step), self.tree.tenant(ask.lane));
         let tagged = |tag: &Name| Group::Tagged(tenant, tag.clone());
         let mut rules: Vec<(Group, &str, Demand)> = Vec::new();
         rules.extend(

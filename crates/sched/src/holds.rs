@@ -128,7 +128,7 @@ impl Scheduler {
         let job = &self.jobs[&ticket.run];
         let (lane, priority) = (job.lane, job.priority);
         let groups = placement.as_deref().map(|placement| {
-            constraints::memberships(Some(placement), ticket.run, step, self.tree.tenant(lane))
+            constraints::memberships(Some(placement), job.family, step, self.tree.tenant(lane))
         });
         let groups = groups.unwrap_or_default();
         self.groups.count(&groups, node, 1);
@@ -215,6 +215,15 @@ impl Scheduler {
         priorities.entry(hold.priority).and_modify(|count| *count -= 1);
         priorities.retain(|_, count| *count > 0);
         self.is_stale |= self.cluster.record(hold.node, hold.ticket.run, outcome, now);
+    }
+
+    /// Whether another task like its own could be started on its node, if it were released.
+    pub fn is_usable(&self, HoldId(id): HoldId) -> bool {
+        let Hold { lane, node, placement, is_leaving, .. } = &self.holds.all[id];
+        let node = &self.cluster.nodes[*node];
+        !is_leaving
+            && node.unavailability().is_none()
+            && self.cluster.judge(&self.rule(*lane, placement.as_deref()), node).is_ok()
     }
 
     /// Makes a hold larger, if its node and its queues have the room. Returns whether they have.

@@ -19,6 +19,8 @@ pub(crate) struct JobState {
     pub lane: usize,
     pub priority: i32,
     pub has_started: bool,
+    /// The run whose tasks its own are counted with, by `max_per` and `spread`.
+    pub family: RunId,
     pub used: Vector,
     /// What it is filed under.
     key: JobKey,
@@ -146,6 +148,7 @@ impl Scheduler {
             lane,
             priority: job.priority,
             has_started: false,
+            family: run,
             used: Vector::ZERO,
             key: FIRST.0,
             filed: BTreeSet::new(),
@@ -158,6 +161,11 @@ impl Scheduler {
     pub fn close(&mut self, run: RunId) {
         self.review.prioritised_jobs -=
             usize::from(self.jobs.remove(&run).is_some_and(|job| job.priority != 0));
+    }
+
+    /// Has a run's tasks count with another's in `max_per` and `spread`. It must have no requests or holds yet.
+    pub fn join_family(&mut self, run: RunId, family: RunId) {
+        self.jobs.entry(run).and_modify(|job| job.family = family);
     }
 
     /// For a run that had started before this scheduler knew it.

@@ -76,10 +76,17 @@ impl App {
         Ok(())
     }
 
-    pub(crate) async fn delete_archive(&self, run: RunId, with_logs: bool) -> Result<()> {
+    pub(crate) async fn delete_archived(
+        &self,
+        run: RunId,
+        with_logs: bool,
+        is_meant: impl Fn(&str) -> bool,
+    ) -> Result<()> {
         let Some(bucket) = self.blobs.bucket() else { return Ok(()) };
         for folder in [format!("tasks/{run}")].into_iter().chain(with_logs.then(|| folder(run))) {
-            for (name, _) in bucket.list(&folder).await? {
+            for (name, _) in
+                bucket.list(&folder).await?.into_iter().filter(|(name, _)| is_meant(name)).collect::<Vec<_>>()
+            {
                 bucket.delete(&format!("{folder}/{name}")).await?;
             }
         }

@@ -13,9 +13,9 @@ use neap_store::{Error, Store};
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
-use crate::accounts::Accounts;
 use crate::failure::{Failure, Result};
 use crate::hub::Hub;
+use crate::machine::Machine;
 use crate::tenure::Tenure;
 use crate::workplace::Runner;
 
@@ -39,20 +39,6 @@ pub(crate) struct Turn<'a> {
 type Request = Box<dyn FnOnce(&mut Turn) -> Reply + Send>;
 type Reply = Box<dyn FnOnce(std::result::Result<(&Core, &Changes), &Failure>) + Send>;
 
-/// What the core must know of the server that it is in.
-pub(crate) struct Machine {
-    pub accounts: Arc<Accounts>,
-    pub can_mail: bool,
-}
-
-impl Machine {
-    fn restore(&self, snapshot: Snapshot) -> Core {
-        let mut core = Core::restore(snapshot);
-        core.can_mail = self.can_mail;
-        core
-    }
-}
-
 pub(crate) struct Engine {
     inbox: mpsc::Sender<Request>,
     stop: CancellationToken,
@@ -70,7 +56,8 @@ impl Engine {
         machine: Machine,
     ) -> anyhow::Result<Self> {
         let (Runner { orders, reports, work }, (inbox, requests)) = (runner, mpsc::channel(BATCH));
-        let core = machine.restore(store.load()?);
+        let mut core = Core::restore(Snapshot::default());
+        machine.restore(&mut core, store.load()?);
         let engine = Loop {
             core,
             store,
@@ -82,7 +69,7 @@ impl Engine {
             machine,
             is_failing: false,
         };
-        engine.hub.publish(&Changes::default(), &engine.core);
+        engine.publish_all();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let (stop, stopped) = (CancellationToken::new(), CancellationToken::new());
         let (deciding, on_exit) =
@@ -215,13 +202,13 @@ impl Loop {
             booked.into_iter().for_each(|order| _ = self.orders.send(order));
             return Ok(has_more || !self.core.can_defer_effects());
         }
-        let Effects { changes, orders, questions } = self.core.take_effects();
+        let Effects { changes, orders, questions, services } = self.core.take_effects();
         if let Err(failure) = self.commit(&changes) {
             replies.into_iter().for_each(|reply| reply(Err(&failure)));
             return Err(failure);
         }
         orders.into_iter().for_each(|order| _ = self.orders.send(order));
-        self.hub.publish(&changes, &self.core);
+        self.hub.publish(&changes, &services, &self.core);
         replies.into_iter().for_each(|reply| reply(Ok((&self.core, &changes))));
         let has_answers = !questions.is_empty();
         questions.into_iter().try_for_each(|question| self.answer(question))?;
@@ -257,13 +244,20 @@ impl Loop {
         loop {
             tokio::time::sleep(AFTER_A_FAILURE).await;
             match self.store.load() {
-                Ok(snapshot) => return self.core = self.machine.restore(snapshot),
+                Ok(snapshot) => {
+                    self.machine.restore(&mut self.core, snapshot);
+                    return self.publish_all();
+                }
                 Err(error) => {
                     self.heed(&error);
                     tracing::error!("cannot load the database: {error}");
                 }
             }
         }
+    }
+
+    fn publish_all(&self) {
+        self.hub.publish(&Changes::default(), &self.hub.discovery.all_paths(&self.core), &self.core);
     }
 
     fn heed(&self, error: &Error) {

@@ -40,9 +40,17 @@ pub(crate) fn api(server: Arc<Server>) -> Router {
         .with_state(server)
 }
 
-pub(crate) fn gateway(server: Arc<Server>) -> Router {
-    let answer = async |State(server): Shared, request: Request| server.deliver(Port::Gateway, request).await;
-    Router::new().fallback(answer).with_state(server)
+pub(crate) async fn gateway(server: Arc<Server>, request: Request) -> Response {
+    let own = match &*server.role.borrow() {
+        role @ Role::Leading(term) if role.can_serve() && !request.headers().contains_key(FORWARDED) => {
+            Some(term.gateway.clone())
+        }
+        _ => None,
+    };
+    match own {
+        Some(gateway) => gateway.answer(request).await,
+        None => Box::pin(server.deliver(Port::Gateway, request)).await.into_response(),
+    }
 }
 
 async fn ready(State(server): Shared) -> (StatusCode, &'static str) {
@@ -146,12 +154,15 @@ impl Server {
 
 impl Term {
     async fn answer(&self, port: Port, request: Request) -> Result<Response> {
-        let mut router = match port {
-            Port::Api => self.api.clone(),
-            Port::Gateway => self.gateway.clone(),
+        let answer = async {
+            match port {
+                Port::Api => self.api.clone().call(request).await.into_response(),
+                Port::Gateway => self.gateway.clone().answer(request).await,
+            }
         };
-        let answered = self.tenure.while_held(router.call(request)).await;
-        let Ok(response) = answered.ok_or_else(|| Failure::interrupted("this replica has lost the lead"))?;
-        Ok(response)
+        self.tenure
+            .while_held(answer)
+            .await
+            .ok_or_else(|| Failure::interrupted("this replica has lost the lead"))
     }
 }

@@ -6,9 +6,10 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use neap_api::Event;
 use neap_core::{Core, Policy};
 use neap_model::{AttemptId, Changes, Notice};
-use neap_spec::{Progress, QueuePath, RunId, Time};
+use neap_spec::{FullPath, Progress, QueuePath, RunId, Time};
 use tokio::sync::{Notify, watch};
 
+use crate::discovery::Discovery;
 use crate::views;
 
 /// How far back a client of the event stream can resume.
@@ -28,6 +29,10 @@ pub(crate) struct Hub {
     /// New ones, or `None` if some may have been missed.
     notices: Mutex<Option<Vec<Notice>>>,
     has_notices: Notify,
+    pub discovery: Discovery,
+    /// Attempts whose records have gone, and whose files have not.
+    dropped: Mutex<Vec<AttemptId>>,
+    has_dropped: Notify,
 }
 
 /// What has happened to one run since its watcher last looked.
@@ -70,6 +75,9 @@ impl Default for Hub {
             watchers: Mutex::default(),
             notices: Some(Vec::new()).into(),
             has_notices: Notify::new(),
+            discovery: Discovery::default(),
+            dropped: Mutex::default(),
+            has_dropped: Notify::new(),
         }
     }
 }
@@ -84,14 +92,19 @@ impl Hub {
         self.policy.subscribe()
     }
 
-    pub fn publish(&self, changes: &Changes, core: &Core) {
+    pub fn publish(&self, changes: &Changes, services: &BTreeSet<FullPath>, core: &Core) {
         // First, so that no event of this commit reaches a user whom it shuts out.
         if !Arc::ptr_eq(&self.policy.borrow(), core.policy()) {
             self.policy.send_replace(core.policy().clone());
         }
+        let services = self
+            .discovery
+            .publish(services, core)
+            .into_iter()
+            .map(|service| (None, Event::Service { service: service.into() }));
         let mut recent = lock(&self.recent);
         let mut count = 0;
-        for (run, event) in views::events(changes) {
+        for (run, event) in views::events(changes).chain(services) {
             if let Some(run) = run {
                 let has_ended = matches!(&event, Event::Run { run } if run.state.has_ended());
                 self.deliver(run, has_ended, |news| news.events.push(event.clone()));
@@ -100,12 +113,21 @@ impl Hub {
             count += 1;
         }
         self.announce(recent, count);
+        if !changes.dropped_attempts.is_empty() {
+            lock(&self.dropped).extend(&changes.dropped_attempts);
+            self.has_dropped.notify_one();
+        }
         if changes.notices.values().any(Option::is_some) {
             lock(&self.notices)
                 .iter_mut()
                 .for_each(|new| new.extend(changes.notices.values().flatten().cloned()));
             self.has_notices.notify_one();
         }
+    }
+
+    pub async fn dropped_attempts(&self) -> Vec<AttemptId> {
+        self.has_dropped.notified().await;
+        std::mem::take(&mut lock(&self.dropped))
     }
 
     /// Waits for new ones. `None` means that the store must be asked.

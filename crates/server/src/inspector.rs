@@ -36,6 +36,19 @@ impl Inspector {
         }
     }
 
+    /// Inside an instance whose first process this is. Returns the command's exit code.
+    pub async fn exec(
+        &self,
+        launch: &Launch,
+        pid: u32,
+        session: neap_api::ExecSession,
+    ) -> anyhow::Result<u8> {
+        match self {
+            Self::Machine(machine) => machine.exec(launch, pid, session).await,
+            Self::Pods(pods) => pods.exec(launch, session).await,
+        }
+    }
+
     pub fn standbys(&self) -> Vec<(Memory, bool)> {
         if let Self::Machine(machine) = self { machine.standbys() } else { Vec::new() }
     }

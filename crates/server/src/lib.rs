@@ -5,6 +5,7 @@ mod archive;
 mod attachments;
 mod audit;
 mod credentials;
+mod discovery;
 mod election;
 mod engine;
 mod failure;
@@ -14,17 +15,19 @@ mod hub;
 mod inspector;
 mod leader;
 mod listeners;
+mod machine;
 mod moving;
 mod notify;
 mod readers;
 mod retention;
 mod role;
 mod routes;
+mod service_views;
 mod shared;
 mod sites;
 mod tenure;
 mod term;
-mod tls;
+mod tls_listener;
 mod trace;
 mod vault;
 mod views;
@@ -76,6 +79,8 @@ struct Server {
     mailer: Option<notify::Mailer>,
     info: Info,
     holder: Holder,
+    /// Where the gateway listens.
+    gateway_address: std::net::IpAddr,
     role: tokio::sync::watch::Sender<Role>,
     stopping: CancellationToken,
 }
@@ -118,6 +123,7 @@ fn bucket(settings: &Settings) -> Result<Option<Bucket>> {
 /// Runs until it is told to stop. `on_ready` is called once requests can be sent.
 pub fn serve(home: &Home, settings: &Settings, on_ready: impl FnOnce(&Info)) -> Result<()> {
     let _lock = home.claim()?;
+    neap_local::raise_open_files();
     let (location, shared, database) = open_database(home, settings)?;
     let listeners = Listeners::bind(settings, home)?;
     let address = Address {
@@ -147,6 +153,7 @@ pub fn serve(home: &Home, settings: &Settings, on_ready: impl FnOnce(&Info)) -> 
             replica: None,
         },
         holder,
+        gateway_address: address.http.ip(),
         role: tokio::sync::watch::Sender::new(Role::Waiting),
         stopping: CancellationToken::new(),
     });

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use axum::serve::ListenerExt;
 use futures_util::future::join_all;
+use neap_gateway::Tls;
 use neap_spec::Settings;
 
 use crate::election::Holder;
-use crate::tls::{Tls, TlsListener};
+use crate::tls_listener::TlsListener;
 use crate::workplace::host_name;
 use crate::{Home, Server, front};
 
@@ -25,7 +26,8 @@ pub(crate) fn url(address: SocketAddr, is_secure: bool) -> String {
 
 impl Listeners {
     pub fn bind(settings: &Settings, home: &Home) -> Result<Self> {
-        let (tls, before) = (Tls::load(settings)?, home.address());
+        let (tls, before) =
+            (Tls::load(settings.tls_cert.as_deref(), settings.tls_key.as_deref())?, home.address());
         let last = before.as_ref().map(|before| before.listen);
         let api = listen(settings.listen, Ipv4Addr::LOCALHOST.into(), last, settings)?;
         let gateway =
@@ -44,31 +46,38 @@ impl Listeners {
         })
     }
 
-    /// Begins to answer. What it gives ends once the server is stopping and the API's last request is answered.
+    /// Begins to answer. What it gives ends once the server is stopping and the last request is answered.
     pub fn open(self, server: &Arc<Server>, home: &Home) -> Result<impl Future + use<>> {
         let socket = home.socket()?;
         _ = std::fs::remove_file(&socket);
         let unix = tokio::net::UnixListener::bind(&socket).context("cannot listen in the home")?;
-        let stopping = || server.stopping.clone().cancelled_owned();
-        let serve = |tcp: TcpListener, router: axum::Router| {
-            tcp.set_nonblocking(true)?;
-            let tcp = tokio::net::TcpListener::from_std(tcp)?.tap_io(|stream| _ = stream.set_nodelay(true));
-            anyhow::Ok(match &self.tls {
-                Some(tls) => tokio::spawn(
-                    axum::serve(TlsListener::new(tcp, tls.acceptor.clone()), router)
-                        .with_graceful_shutdown(stopping())
-                        .into_future(),
-                ),
-                None => {
-                    tokio::spawn(axum::serve(tcp, router).with_graceful_shutdown(stopping()).into_future())
-                }
-            })
+        let token = server.stopping.clone();
+        let stopping = || token.clone().cancelled_owned();
+        let [tcp, gateway] = [self.api, self.gateway]
+            .map(|tcp| tcp.set_nonblocking(true).and_then(|()| tokio::net::TcpListener::from_std(tcp)));
+        let (tcp, api) = (tcp?.tap_io(|stream| _ = stream.set_nodelay(true)), front::api(server.clone()));
+        let over_tcp = match &self.tls {
+            Some(tls) => tokio::spawn(
+                axum::serve(TlsListener::new(tcp, tls.acceptor(&[])), api.clone())
+                    .with_graceful_shutdown(stopping())
+                    .into_future(),
+            ),
+            None => {
+                tokio::spawn(axum::serve(tcp, api.clone()).with_graceful_shutdown(stopping()).into_future())
+            }
         };
-        let api = front::api(server.clone());
-        serve(self.gateway, front::gateway(server.clone()))?;
-        let over_tcp = serve(self.api, api.clone())?;
+        let (gateway, tls, server) = (gateway?, self.tls, server.clone());
+        let ending = server.stopping.clone();
+        let gateway = tokio::spawn(async move {
+            neap_gateway::serve(gateway, tls.as_ref(), ending, move |request| {
+                front::gateway(server.clone(), request)
+            })
+            .await;
+            Ok(())
+        });
         Ok(join_all([
             over_tcp,
+            gateway,
             tokio::spawn(axum::serve(unix, api).with_graceful_shutdown(stopping()).into_future()),
         ]))
     }

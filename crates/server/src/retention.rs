@@ -22,7 +22,7 @@ const UPLOAD_GRACE: Duration = Duration::from_secs(86_400);
 impl App {
     /// Its directories, which hold its outputs, and perhaps its logs. What is gone already does not matter.
     pub(crate) async fn remove_files(&self, run: RunId, with_logs: bool) -> Result<()> {
-        self.delete_archive(run, with_logs).await?;
+        self.delete_archived(run, with_logs, |_| true).await?;
         let (last, places) =
             (self.readers.read(move |store| store.last_serial(run)).await?, self.places.clone());
         let remove = move || {
@@ -113,6 +113,28 @@ fn unneeded(
     }
     runs.retain(|run| !needed.contains(&run.id));
     Ok((runs, Some(last)))
+}
+
+/// Removes the files of attempts whose records have gone while their runs go on.
+pub(crate) async fn keep_forgetting(app: Arc<App>) {
+    loop {
+        for id in app.hub.dropped_attempts().await {
+            let (places, log) = (app.places.clone(), Log::new(&app.places.logs(), id.run, id.serial));
+            let forget = async {
+                app.delete_archived(id.run, true, |name| log.has(name)).await?;
+                Result::Ok(
+                    spawn_blocking(move || {
+                        log.remove();
+                        places.remove_task(id)
+                    })
+                    .await??,
+                )
+            };
+            _ = forget
+                .await
+                .inspect_err(|failure| tracing::warn!("the files of {id} stay: {}", failure.body.error));
+        }
+    }
 }
 
 pub(crate) async fn keep_clearing(app: Arc<App>, Retention { directories, logs, runs }: Retention) {

@@ -1,17 +1,19 @@
-//! What the gateway serves: the Spark UI of each run, from its driver while that lives, and then from a History
+//! What the server's own gateway asks: who may call a service, and where the Spark UI of each run is: at its driver while that lives, and then at a History
 //! Server that is started when somebody looks.
 //!
 //! `r42.ui` is the site of a run's latest Spark attempt, and `r42-3.ui` that of its attempt 3.
 
 use std::collections::HashMap;
+use std::fmt::Display;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use axum::http::{HeaderName, StatusCode};
+use axum::http::HeaderName;
+use neap_api::{GatewayStatus, RouteUpdate};
 use neap_gateway::{Proof, Refusal, TICKET, Upstream};
 use neap_model::{Attempt, AttemptId, RunHistory};
 use neap_spark::Facts;
-use neap_spec::{Digest, Name, Period, RunId, Time};
+use neap_spec::{Digest, FullPath, Name, Period, Role, RunId, Time};
 use tokio::time::Instant;
 
 use crate::App;
@@ -73,12 +75,29 @@ impl App {
             .map_err(Failure::unavailable)
     }
 
-    fn open_proof(&self, kind: &str, site: &str, sealed: &str) -> Result<Digest> {
+    /// `name` is what `neap ui` takes for the site.
+    fn open_proof(&self, kind: &str, site: &str, name: &dyn Display, sealed: &str) -> Result<Digest> {
         let token = self
             .vault
             .open_in_time(&format!("{kind} {site}"), sealed, Time::now())
             .and_then(|hash| hash.parse().ok());
-        token.ok_or_else(|| sign_in(site))
+        token.ok_or_else(|| sign_in(name))
+    }
+
+    fn visitor(&self, site: &str, name: &dyn Display, proof: Proof) -> Result<Who> {
+        self.identify_by(match proof {
+            Proof::Token(token) => neap_blobs::digest_of(token),
+            Proof::Pass(pass) => self.open_proof("pass", site, name, pass)?,
+            Proof::Nothing => return Err(sign_in(name)),
+        })
+    }
+
+    pub(crate) fn redeem(&self, site: &str, name: &dyn Display, ticket: &str) -> Result<String> {
+        self.seal_proof("pass", site, &self.open_proof("ticket", site, name, ticket)?, PASS_LIFE)
+    }
+
+    pub(crate) fn admit(&self, service: &FullPath, proof: Proof) -> Result<()> {
+        Ok(self.visitor(&service.host(), service, proof)?.require(Role::Viewer, &service.queue)?)
     }
 
     pub(crate) fn signed_in_link(&self, who: &Who, site: &str) -> Result<String> {
@@ -152,20 +171,15 @@ impl App {
     }
 }
 
-fn sign_in(site: &str) -> Failure {
-    let run = site.split(['-', '.']).next().unwrap_or_default();
-    Failure::new(StatusCode::UNAUTHORIZED, format!("sign in with the link that `neap ui {run}` prints"))
+fn sign_in(name: &dyn Display) -> Failure {
+    let Refusal(status, text) = Refusal::sign_in(name);
+    Failure::new(status, text)
 }
 
 impl Sites {
     async fn find(&self, site: &str, proof: Proof<'_>) -> Result<Upstream> {
-        let who = self.app.identify_by(match proof {
-            Proof::Token(token) => neap_blobs::digest_of(token),
-            Proof::Pass(pass) => self.app.open_proof("pass", site, pass)?,
-            Proof::Nothing => return Err(sign_in(site)),
-        })?;
-        let target =
-            parse_site(site).ok_or_else(|| Failure::not_found("nothing is served under this name"))?;
+        let target = parse_site(site).ok_or_else(|| Failure::not_found(Refusal::unknown().1))?;
+        let who = self.app.visitor(site, &target.0, proof)?;
         self.app.visible_run(&who, target.0).await?;
         lock(&self.known).retain(|_, (.., found_at)| found_at.elapsed() < REMEMBERED);
         let known = lock(&self.known).get(site).cloned();
@@ -196,9 +210,29 @@ impl From<Failure> for Refusal {
     }
 }
 
-impl neap_gateway::Sites for Sites {
-    fn redeem(&self, site: &str, ticket: &str) -> std::result::Result<String, Refusal> {
-        Ok(self.app.seal_proof("pass", site, &self.app.open_proof("ticket", site, ticket)?, PASS_LIFE)?)
+impl neap_gateway::Server for Sites {
+    async fn exchange(&self, status: GatewayStatus) -> std::result::Result<RouteUpdate, String> {
+        // It would answer at once, and again, while the term ends.
+        if self.app.stopping.is_cancelled() {
+            std::future::pending().await
+        } else {
+            Ok(self.app.exchange(status, None).await)
+        }
+    }
+
+    async fn admit(&self, service: &FullPath, proof: Proof<'_>) -> std::result::Result<(), Refusal> {
+        Ok(self.app.admit(service, proof)?)
+    }
+
+    async fn redeem(
+        &self,
+        site: &str,
+        service: Option<&FullPath>,
+        ticket: &str,
+    ) -> std::result::Result<String, Refusal> {
+        let name = service
+            .map_or_else(|| site.split(['-', '.']).next().unwrap_or_default().into(), FullPath::to_string);
+        Ok(self.app.redeem(site, &name, ticket)?)
     }
 
     async fn upstream(&self, site: &str, proof: Proof<'_>) -> std::result::Result<Upstream, Refusal> {

@@ -5,22 +5,24 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use axum::Router;
 use neap_blobs::Blobs;
+use neap_gateway::Gateway;
 use neap_local::Places;
 use neap_store::Store;
 
-use crate::engine::{Engine, Machine};
+use crate::engine::Engine;
 use crate::hub::Hub;
+use crate::machine::Machine;
 use crate::notify::Notifier;
 use crate::readers::Readers;
 use crate::tenure::Tenure;
 use crate::vault::Vault;
-use crate::workplace::Supplies;
-use crate::{App, Server, archive, attachments, retention, routes, sites};
+use crate::workplace::{Supplies, tenant_directory};
+use crate::{App, Server, archive, attachments, discovery, retention, routes, sites};
 
 pub(crate) struct Term {
     pub tenure: Arc<Tenure>,
     pub api: Router,
-    pub gateway: Router,
+    pub gateway: Arc<Gateway<sites::Sites>>,
     app: Arc<App>,
 }
 
@@ -41,7 +43,12 @@ impl Term {
             tenure: tenure.clone(),
         };
         let (runner, inspector) = shared.workplace.runner(supplies)?;
-        let machine = Machine { accounts: Arc::default(), can_mail: server.mailer.is_some() };
+        let machine = Machine {
+            accounts: Arc::default(),
+            can_mail: server.mailer.is_some(),
+            places: Places { home: home.path().into() },
+            tenant_places: Places { home: tenant_directory(settings, &home)? },
+        };
         let app = Arc::new(App {
             info: server.info.clone(),
             owners_token: shared.credentials.owners_token.clone(),
@@ -61,19 +68,22 @@ impl Term {
             clearing: Default::default(),
             stopping: server.stopping.child_token(),
         });
-        let chores = (
-            archive::keep_archiving(app.clone()),
-            retention::keep_clearing(app.clone(), settings.retention.unwrap_or_default()),
-            Notifier::run(app.clone(), server.mailer.clone()),
-        );
-        tokio::spawn(
-            app.stopping
-                .clone()
-                .run_until_cancelled_owned(async { tokio::join!(chores.0, chores.1, chores.2) }),
-        );
-        tokio::spawn(attachments::expect_clients(app.clone()));
         let sites = sites::Sites { app: app.clone(), known: Default::default() };
-        let gateway = neap_gateway::router(sites, &app.domain, server.holder.certificate.is_some());
+        let gateway = Gateway::new(sites, server.holder.certificate.is_some());
+        let (its_app, its_gateway, address) = (app.clone(), gateway.clone(), server.gateway_address);
+        let (retention, mailer) = (settings.retention.unwrap_or_default(), server.mailer.clone());
+        let chores = async move {
+            tokio::join!(
+                archive::keep_archiving(its_app.clone()),
+                retention::keep_clearing(its_app.clone(), retention),
+                retention::keep_forgetting(its_app.clone()),
+                discovery::keep_draining(its_app.clone()),
+                Notifier::run(its_app, mailer),
+                its_gateway.follow("own", address),
+            )
+        };
+        tokio::spawn(app.stopping.clone().run_until_cancelled_owned(chores));
+        tokio::spawn(attachments::expect_clients(app.clone()));
         Ok(Self { tenure, api: routes::router(app.clone()), gateway, app })
     }
 

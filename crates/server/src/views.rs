@@ -23,6 +23,7 @@ pub(crate) fn summary(run: &Run) -> api::Run {
             Origin::Schedule => api::Trigger::Schedule,
             Origin::Backfill { .. } => api::Trigger::Backfill,
             Origin::Parent(_) => api::Trigger::Parent,
+            Origin::Service { .. } => api::Trigger::Service,
         },
         parent: run.parent().map(|parent| parent.run),
         version: run.version,
@@ -50,7 +51,9 @@ pub(crate) fn run(history: &RunHistory) -> api::Run {
         });
     let mut steps: Vec<_> = steps.collect();
     for record in &history.attempts {
-        let api::Step { attempts, executors, .. } = &mut steps[record.step];
+        let api::Step { attempts, executors, count, .. } = &mut steps[record.step];
+        // A service's run has as many as it has come to.
+        *count = (*count).max(record.instance.as_ref().map_or(0, |instance| instance.count));
         if record.executor.is_some() { executors } else { attempts }.push(attempt(record));
     }
     api::Run { params: history.plan.params.clone(), steps, ..summary(&history.run) }
@@ -302,6 +305,7 @@ pub(crate) fn events(changes: &Changes) -> impl Iterator<Item = (Option<RunId>, 
 pub(crate) fn queue_of(event: &Event, changes: &Changes, core: &neap_core::Core) -> Option<QueuePath> {
     match event {
         Event::Run { run } => Some(run.queue.clone()),
+        Event::Service { service } => Some(service.queue.clone()),
         Event::Step { run, .. } | Event::Attempt { run, .. } => {
             core.queue_of(*run).or_else(|| Some(&changes.runs.get(run)?.queue)).cloned()
         }

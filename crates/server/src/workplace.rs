@@ -162,7 +162,7 @@ pub(crate) fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into()
 }
 
-fn tenant_directory(settings: &Settings, home: &Home) -> Result<PathBuf> {
+pub(crate) fn tenant_directory(settings: &Settings, home: &Home) -> Result<PathBuf> {
     let directory = settings.tenant_directory.clone();
     ensure!(
         !directory.as_ref().is_some_and(|directory| directory.starts_with(home.path())),

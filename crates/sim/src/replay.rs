@@ -166,7 +166,9 @@ impl<'a> Replay<'a> {
                     | Order::Release(_)
                     | Order::Bind(_)
                     | Order::Refuse(..)
-                    | Order::Wish(_) => {}
+                    | Order::Wish(_)
+                    | Order::Drain(_)
+                    | Order::Remove(..) => {}
                 }
             }
             for run in effects.changes.runs.values().filter(|run| run.state.has_ended()) {

@@ -93,7 +93,7 @@ pub(crate) fn read_image(field: &Field) -> Option<String> {
     })
 }
 
-fn is_label(text: &str) -> bool {
+pub(crate) fn is_label(text: &str) -> bool {
     let is_allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
     (1..=63).contains(&text.len()) && text.chars().all(is_allowed) && text.trim_matches('-') == text
 }

@@ -16,6 +16,9 @@ pub const CALL_DEPTH: usize = 8;
 pub const CALLED_RUNS: u32 = 10_000;
 /// Of the `values` of all of a run's tasks.
 pub const VALUE_BYTES_IN_RUN: usize = 16 << 20;
+/// Of one service. A stateful one lists all of its instances to each.
+pub const INSTANCES: u32 = 10_000;
+pub const STATEFUL_INSTANCES: u32 = 256;
 pub const STEPS: usize = 100_000;
 /// The `count`s of all steps of a run, added up.
 pub const TASKS_IN_RUN: u32 = 1_000_000;

@@ -9,8 +9,8 @@ use utoipa::ToSchema;
 use crate::read::{self, Field, Read};
 use crate::tree::{self, Node};
 use crate::{
-    Cluster, FullPath, Invalid, Job, Name, Pool, Problem, Queue, Routine, Runtime, Schedule, Source, Task,
-    Workflow, limits,
+    Cluster, FullPath, Invalid, Job, Name, Pool, Problem, Queue, Routine, Runtime, Schedule, Service, Source,
+    Task, Workflow, limits,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -23,6 +23,7 @@ pub enum Manifest {
     Cluster(Cluster),
     Job(Job),
     Workflow(Workflow),
+    Service(Box<Service>),
 }
 
 impl Manifest {
@@ -39,6 +40,7 @@ impl Manifest {
             Self::Cluster(_) => "cluster",
             Self::Job(_) => "job",
             Self::Workflow(_) => "workflow",
+            Self::Service(_) => "service",
         }
     }
 
@@ -46,14 +48,20 @@ impl Manifest {
         if let Self::Queue(queue) = self { Some(queue) } else { None }
     }
 
-    /// `QUEUE/NAME` for a job or workflow, and otherwise its name.
+    pub fn as_service(&self) -> Option<&Service> {
+        if let Self::Service(service) = self { Some(service) } else { None }
+    }
+
+    /// `QUEUE/NAME` for a job, workflow or service, and otherwise its name.
     pub fn full_name(&self) -> String {
         match self {
             Self::Queue(queue) => queue.name.to_string(),
             Self::Pool(Pool { name, .. })
             | Self::Runtime(Runtime { name, .. })
             | Self::Cluster(Cluster { name, .. }) => name.to_string(),
-            Self::Job(_) | Self::Workflow(_) => self.path().map(|path| path.to_string()).unwrap_or_default(),
+            Self::Job(_) | Self::Workflow(_) | Self::Service(_) => {
+                self.path().map(|path| path.to_string()).unwrap_or_default()
+            }
         }
     }
 
@@ -69,9 +77,10 @@ impl Manifest {
         })
     }
 
-    /// The full path of a job or workflow.
+    /// The full path of a job, workflow or service.
     pub fn path(&self) -> Option<FullPath> {
         match self {
+            Self::Service(service) => Some(service.path()),
             Self::Queue(_) | Self::Pool(_) | Self::Runtime(_) | Self::Cluster(_) => None,
             Self::Job(Job { name, queue, .. }) | Self::Workflow(Workflow { name, queue, .. }) => {
                 Some(FullPath { queue: queue.clone(), name: name.clone() })
@@ -81,7 +90,7 @@ impl Manifest {
 
     pub fn routine(&self) -> Option<&Routine> {
         match self {
-            Self::Queue(_) | Self::Pool(_) | Self::Runtime(_) | Self::Cluster(_) => None,
+            Self::Queue(_) | Self::Pool(_) | Self::Runtime(_) | Self::Cluster(_) | Self::Service(_) => None,
             Self::Job(Job { routine, .. }) | Self::Workflow(Workflow { routine, .. }) => Some(routine),
         }
     }
@@ -96,6 +105,7 @@ impl Manifest {
             Self::Queue(_) | Self::Pool(_) | Self::Runtime(_) | Self::Cluster(_) => None,
             Self::Job(job) => Some(job.clone().into()),
             Self::Workflow(workflow) => Some(workflow.clone()),
+            Self::Service(service) => Some(service.to_workflow()),
         }
     }
 
@@ -121,6 +131,7 @@ impl Manifest {
         match self {
             Self::Queue(_) | Self::Pool(_) | Self::Runtime(_) | Self::Cluster(_) => Vec::new(),
             Self::Job(job) => vec![&mut job.task],
+            Self::Service(service) => vec![&mut service.task],
             Self::Workflow(workflow) => workflow.steps.values_mut().map(|step| &mut step.task).collect(),
         }
     }
@@ -130,6 +141,7 @@ impl Manifest {
         match self {
             Self::Queue(_) | Self::Pool(_) | Self::Runtime(_) | Self::Cluster(_) => Vec::new(),
             Self::Job(job) => vec![(Vec::new(), &job.task)],
+            Self::Service(service) => vec![(Vec::new(), &service.task)],
             Self::Workflow(workflow) => {
                 workflow.steps.iter().map(|(name, step)| (self.step_field(name), &step.task)).collect()
             }
@@ -142,14 +154,8 @@ impl Read for Manifest {
         let mut fields = field.fields()?;
         fields.require("kind", "Job");
         let kind = fields.get("kind")?;
-        let text = kind.text()?;
-        if text.eq_ignore_ascii_case("Service") {
-            let message = format!("`kind: {text}` is not supported by this version of Neap");
-            return kind.refuse(
-                Invalid::new(message).hint("choose from: Queue, Pool, Runtime, Cluster, Job, Workflow"),
-            );
-        }
-        let readers: [(_, fn(_) -> _); 6] = [
+        let readers: [(_, fn(_) -> _); 7] = [
+            ("Service", |fields| Service::read_from(fields).map(|service| Self::Service(service.into()))),
             ("Runtime", |fields| Runtime::read_from(fields).map(Self::Runtime)),
             ("Cluster", |fields| Cluster::read_from(fields).map(Self::Cluster)),
             ("Pool", |fields| Pool::read_from(fields).map(Self::Pool)),

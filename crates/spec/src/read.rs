@@ -234,6 +234,7 @@ impl<'a> Fields<'a> {
             "retry" => "retries",
             "environment" => "env",
             "parameters" => "params",
+            "replicas" if self.known.contains(&"instances") => "instances",
             "replicas" | "instances" => "count",
             "tasks" | "jobs" => "steps",
             "deadline" => "timeout",

@@ -6,10 +6,31 @@ use utoipa::{PartialSchema, ToSchema};
 use crate::Manifest;
 
 /// Those that may also be given as a single word, such as `gang: true` or `schedule: "@daily"`.
-const WITH_SHORT_FORM: [&str; 7] =
-    ["Approval", "Call", "Executors", "Gang", "Limit", "Schedule", "Speculation"];
-const PARTS: [&str; 9] =
-    ["Cluster", "Job", "NodeRules", "Pool", "Queue", "Routine", "Runtime", "Task", "Workflow"];
+const WITH_SHORT_FORM: [&str; 10] = [
+    "Approval",
+    "Call",
+    "Check",
+    "Executors",
+    "Gang",
+    "Limit",
+    "Schedule",
+    "ServicePort",
+    "Speculation",
+    "Stateful",
+];
+const PARTS: [&str; 11] = [
+    "Cluster",
+    "Job",
+    "NodeRules",
+    "Pool",
+    "Queue",
+    "Routine",
+    "Runtime",
+    "Service",
+    "Serving",
+    "Task",
+    "Workflow",
+];
 const SCALAR: [&str; 3] = ["string", "number", "boolean"];
 
 pub fn json_schema() -> Value {
@@ -113,6 +134,10 @@ fn add_spellings(schema: &mut Value) {
     }
     if let Some(locks) = fields.get_mut("locks") {
         *locks = json!({"description": locks["description"], "anyOf": [locks, words]});
+    }
+    if fields.get("stateful").is_some() {
+        let named = json!({"type": "object", "additionalProperties": {"anyOf": [{"type": "null"}, {"$ref": "#/definitions/ServicePort"}]}});
+        fields["ports"] = json!({"description": "The first is `$PORT`, and each is `$PORT_NAME`.", "anyOf": [named, {"type": ["string", "array"]}]});
     }
     if fields.get("resources").is_some() {
         fields["gpu"] = json!({"type": ["integer", "string"]});

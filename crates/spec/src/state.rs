@@ -49,6 +49,34 @@ pub enum Cause {
     Rejected,
     /// The run that it stood for did not succeed.
     Child,
+    /// An instance failed its `health` check.
+    Unhealthy,
+    /// Another version of its service took its place.
+    Replaced,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum ServiceState {
+    /// Its instances have never all been ready.
+    Starting,
+    /// It has the instances that it should, and no others.
+    Ready,
+    /// Some of them are not ready.
+    Degraded,
+    Upgrading,
+    /// Its canaries are ready, and wait to be promoted.
+    Canary,
+    /// Its rollout has failed, and there was no going back. It is still tried.
+    Failed,
+    /// It has more instances than it should.
+    Stopping,
+    /// It is to have none.
+    Stopped,
+    /// It starts when it is called.
+    Idle,
+    /// Only its volumes are left.
+    Deleted,
 }
 
 /// Where a piece of an attempt's log came from.
@@ -94,4 +122,24 @@ impl fmt::Display for Cause {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         self.serialize(f)
     }
+}
+
+impl fmt::Display for ServiceState {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// How an attempt ended, for people.
+pub fn verdict(cause: Option<Cause>, message: Option<&str>, exit_code: Option<i32>) -> Option<String> {
+    use Cause::{Child, Gang, Outputs, Rejected, Signal, Start, Unhealthy};
+    Some(match (cause, message) {
+        (Some(Start | Outputs | Signal | Gang | Rejected | Child | Unhealthy), Some(message)) => {
+            message.into()
+        }
+        (Some(cause), Some(message)) => format!("{cause}: {message}"),
+        (Some(Cause::Timeout), None) => "timeout: it ran out of time".into(),
+        (Some(cause), None) => cause.to_string(),
+        (None, _) => format!("exit code {}", exit_code?),
+    })
 }

@@ -372,6 +372,11 @@ impl Task {
     }
 
     pub(crate) fn read_from(fields: &mut Fields) -> Self {
+        Self { ports: read_ports(fields), ..Self::read_body(fields) }
+    }
+
+    /// All but `ports`, which are another thing in a service.
+    pub(crate) fn read_body(fields: &mut Fields) -> Self {
         let task = Self {
             run: fields.optional("run"),
             spark: fields.optional("spark").map(Box::new),
@@ -392,7 +397,6 @@ impl Task {
             grace: fields.optional("grace"),
             image: fields.get("image").and_then(|image| read_image(&image)),
             volumes: read_volumes(fields),
-            ports: read_ports(fields),
             values: fields.or_default("values"),
             sidecars: read_sidecars(fields),
             pod: fields.optional("pod").map(Box::new),
@@ -462,6 +466,14 @@ impl Task {
 }
 
 impl Command {
+    /// As a program and its arguments, with nothing filled in.
+    pub fn words(&self) -> Vec<String> {
+        match self {
+            Self::Script(script) => vec!["/bin/sh".into(), "-c".into(), script.clone()],
+            Self::Arguments(words) => words.clone(),
+        }
+    }
+
     /// Where the script of `[sh, -c, SCRIPT]` stands. It is shell text, however it is given.
     pub fn script_position(arguments: &[String]) -> Option<usize> {
         let is_shell = |word: &String| {

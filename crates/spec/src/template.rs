@@ -2,10 +2,12 @@
 
 use crate::due::DATES;
 use crate::problem::{nearest, quoted, suggest};
-use crate::{Due, Invalid, Name, Params, Time, Workflow, condition};
+use crate::{Due, Invalid, Name, Params, Serving, Time, Workflow, condition};
 
 /// What every template may use beside the parameters and the dates. A parameter of the same name wins.
 const BUILT_IN: [&str; 3] = ["run_id", "index", "attempt"];
+
+const OF_INSTANCES: [&str; 8] = ["port", "instance", "host", "bind", "count", "peers", "data", "start"];
 
 enum Piece<'a> {
     Text(&'a str),
@@ -73,11 +75,12 @@ pub(crate) struct Scope<'a> {
     /// Of a step: its workflow, and the steps in its `after`.
     pub earlier: Option<(&'a Workflow, &'a [Name])>,
     pub has_item: bool,
+    pub serving: Option<&'a Serving>,
 }
 
 impl<'a> Scope<'a> {
     pub fn of(params: &'a Params) -> Self {
-        Self { params, earlier: None, has_item: false }
+        Self { params, earlier: None, has_item: false, serving: None }
     }
 
     fn has(&self, name: &str) -> bool {
@@ -91,12 +94,18 @@ impl<'a> Scope<'a> {
             .chain(DATES)
             .chain(BUILT_IN)
             .chain(self.has_item.then_some("item"))
+            .chain(self.serving.iter().flat_map(|_| OF_INSTANCES))
     }
 
     fn check_expression(&self, name: &str, last_hint: &str) -> Result<(), Invalid> {
         let unknown = || Invalid::new(format!("unknown name {} in a template", quoted(name)));
         match self.earlier {
             _ if self.has(name) => Ok(()),
+            _ if let Some(value) =
+                self.serving.and_then(|serving| serving.evaluate(&Default::default(), name)) =>
+            {
+                value.map(drop)
+            }
             _ if let Some(date) = Due::at(Time(0)).evaluate(name) => date.map(drop),
             Some((workflow, after)) if name.starts_with("steps.") => {
                 let hint = "write `steps.STEP.state`, or `steps.STEP.NAME` for one that the step lists under `values`";
@@ -141,6 +150,7 @@ impl<'a> Scope<'a> {
         })?;
         let hint = match name {
             _ if self.params.contains_key(name) => format!("read it as \"${}\"", param_variable(name)),
+            "port" => "read it as \"$PORT\"".into(),
             "interval_end" => "read it as \"$NEAP_DUE_TIME\"".into(),
             _ if self.names().any(|known| known == name) => {
                 format!("read it as \"$NEAP_{}\"", name.to_uppercase())

@@ -81,7 +81,7 @@ impl From<Job> for Workflow {
 }
 
 /// Stands in for a refused name, so that the rest of the manifest can be checked.
-fn read_name(fields: &mut Fields) -> Option<Name> {
+pub(crate) fn read_name(fields: &mut Fields) -> Option<Name> {
     fields.required("name", "nightly").or_else(|| "unnamed".parse().ok())
 }
 

@@ -132,7 +132,6 @@ fn each_way_of_writing_a_schedule_means_what_it_does_elsewhere() {
         ("R3/2027-01-02T06:30:00Z/PT2H", "01-02T10:30"),
         ("R//PT1H", "01-02T09:00 01-02T10:00"),
         ("{cron: '0 0 * * *', start: 2027-02-01, end: 2027-02-01}", "02-01T00:00"),
-        ("'0 0 30 2 *'", ""),
     ];
     for (text, expected) in cases {
         assert_eq!(next(text, "2027-01-02T08:30:00Z", 2), expected, "{text}");
@@ -145,6 +144,7 @@ fn a_schedule_that_cannot_be_meant_is_refused() {
         ("'30 2 * *'", "it has 4 fields"),
         ("'61 2 * * *'", "not a cron rule"),
         ("'@reboot'", "not a cron rule"),
+        ("'0 0 30 2 *'", "is never due"),
         ("{cron: '0 0 * * *', every: 1h}", "one of `cron`"),
         ("{every: 10ms}", "not an interval"),
         ("{every: 1h, zone: Berlin}", "not a time zone"),

@@ -21,6 +21,7 @@ impl Store {
                 queues: store.records("SELECT record FROM queues ORDER BY path", &[])?,
                 definitions: store.records("SELECT record FROM definitions ORDER BY path", &[])?,
                 cursors: store.records("SELECT record FROM cursors ORDER BY path", &[])?,
+                services: store.records("SELECT record FROM services ORDER BY path", &[])?,
                 pools: store.records("SELECT record FROM pools ORDER BY path", &[])?,
                 runtimes: store.records("SELECT record FROM runtimes ORDER BY path", &[])?,
                 clusters: store.records("SELECT record FROM clusters ORDER BY path", &[])?,

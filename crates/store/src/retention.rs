@@ -46,7 +46,7 @@ impl Store {
     /// Takes out of `uploads` those that a definition, a version, a runtime or a run names.
     pub fn keep_unnamed(&mut self, uploads: &mut HashSet<Digest>) -> Result<()> {
         let mut strike = |record: &str| digests(record).for_each(|digest| _ = uploads.remove(&digest));
-        let catalog = "SELECT record FROM versions UNION ALL SELECT record FROM runtimes";
+        let catalog = "SELECT record FROM versions UNION ALL SELECT record FROM runtimes UNION ALL SELECT record FROM services";
         self.connection.query(catalog, &[], &mut |row| row.text(0).map(&mut strike))?;
         // By pages, and last, so that a run made meanwhile from what has since been deleted is seen too.
         let (mut last, mut before) = (0, None);

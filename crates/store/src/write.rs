@@ -32,6 +32,9 @@ impl Store {
             for (path, cursor) in &changes.cursors {
                 store.set("cursors", &path.to_string(), cursor.as_ref())?;
             }
+            for (path, service) in &changes.services {
+                store.set("services", &path.to_string(), service.as_ref())?;
+            }
             for ((run, number), notice) in &changes.notices {
                 store.set("notices", &format!("{run}/{number}"), notice.as_ref())?;
             }

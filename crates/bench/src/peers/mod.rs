@@ -1,5 +1,6 @@
 //! The systems that Neap is compared with. Where there is a choice, they get the setting that suits them.
 
+pub mod haproxy;
 pub mod hyperqueue;
 pub mod nomad;
 
@@ -12,6 +13,7 @@ use crate::spark;
 
 #[derive(Clone, Copy)]
 pub enum Peer {
+    Haproxy,
     HyperQueue,
     Kubernetes,
     Nomad,
@@ -30,6 +32,7 @@ impl Peer {
             fs::remove_dir_all(&directory).context("cannot remove an unfinished installation")?;
         }
         match self {
+            Self::Haproxy => haproxy::install(&directory)?,
             Self::HyperQueue => hyperqueue::install(&directory)?,
             Self::Kubernetes => crate::kubernetes::cluster::install(&directory)?,
             Self::Nomad => nomad::install(&directory)?,
@@ -41,6 +44,7 @@ impl Peer {
     pub fn directory(self, tools: &Path) -> PathBuf {
         tools.join(match self {
             Self::HyperQueue => format!("hyperqueue-{}", hyperqueue::VERSION),
+            Self::Haproxy => "haproxy".into(),
             Self::Kubernetes => "kube-lab".into(),
             Self::Nomad => format!("nomad-{}", nomad::VERSION),
             Self::Spark => format!("spark-{}", spark::install::LINE),

@@ -8,11 +8,12 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::Peer;
 use crate::benchmark::Setting;
 use crate::http::{self, Connection};
+use crate::processes;
 use crate::timing::{self, timed};
 
 pub const VERSION: &str = "1.11.3";
@@ -102,6 +103,15 @@ impl Nomad {
         })
     }
 
+    /// All of its instances at once, each restarted with no delay.
+    pub fn start_service(&mut self, script: &str, instances: usize) -> Result<()> {
+        let mut group = group(json!({"command": "/bin/sh", "args": ["-c", script]}), instances);
+        group["RestartPolicy"] = json!({"Attempts": 2, "Delay": 0, "Mode": "delay"});
+        let job =
+            json!({"ID": "service", "Type": "service", "Update": {"MaxParallel": 0}, "TaskGroups": [group]});
+        connect()?.post("/v1/jobs", &json!({"Job": job}).to_string()).map(drop)
+    }
+
     fn wait_until(&mut self, what: &str, mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
         let start = Instant::now();
         while !is_done()? {
@@ -116,7 +126,9 @@ impl Nomad {
 
 impl Drop for Nomad {
     fn drop(&mut self) {
-        _ = self.agent.kill();
+        // Its executors and their tasks would outlive it.
+        let family = processes::family(self.pid()).unwrap_or_default();
+        family.into_iter().for_each(|pid| _ = processes::kill(pid));
         _ = self.agent.wait();
     }
 }
@@ -137,19 +149,23 @@ fn is_complete(connection: &mut Connection, id: &str, tasks: usize) -> Result<bo
 }
 
 fn job(id: &str, tasks: usize) -> String {
+    let group = group(json!({"command": "/bin/true"}), tasks);
+    json!({"Job": {"ID": id, "Type": "batch", "TaskGroups": [group]}}).to_string()
+}
+
+fn group(command: Value, tasks: usize) -> Value {
     let task = json!({
-        "Name": "true",
+        "Name": "task",
         "Driver": "raw_exec",
-        "Config": {"command": "/bin/true"},
+        "Config": command,
         "Resources": {"CPU": 10, "MemoryMB": 32},
         "LogConfig": {"Disabled": true, "MaxFiles": 1, "MaxFileSizeMB": 1},
     });
-    let group = json!({
+    json!({
         "Name": "tasks",
         "Count": tasks,
         "EphemeralDisk": {"SizeMB": 10},
         "RestartPolicy": {"Attempts": 0, "Mode": "fail"},
         "Tasks": [task],
-    });
-    json!({"Job": {"ID": id, "Type": "batch", "TaskGroups": [group]}}).to_string()
+    })
 }

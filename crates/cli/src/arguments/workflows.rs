@@ -63,10 +63,10 @@ Both days are included, in the schedule's zone. Ctrl-C cancels what is left.")]
     /// Let a schedule start runs again, from now on
     #[command(after_help = "Examples:\n  neap resume retail/etl/nightly")]
     Resume { name: String },
-    /// List the versions of a job or workflow, with what each changed
+    /// List the versions of a job, workflow or service, with what each changed
     #[command(after_help = "Examples:\n  neap versions nightly")]
     Versions { name: String },
-    /// Compare two versions of a job or workflow
+    /// Compare two versions of a job, workflow or service
     #[command(after_help = "Examples:
   neap diff nightly --from 3 --to 7
   neap apply --dry-run nightly.yaml      compares a file with what is applied")]
@@ -89,6 +89,9 @@ Both days are included, in the schedule's zone. Ctrl-C cancels what is left.")]
         /// Show the change, and make none
         #[arg(long)]
         dry_run: bool,
+        /// Show a service's progress until it is done
+        #[arg(short, long, conflicts_with = "dry_run")]
+        wait: bool,
     },
 }
 

@@ -15,9 +15,16 @@ const RUNS_IN_A_TABLE: usize = 30;
 pub const LARGEST_PAGE: usize = 1000;
 
 pub async fn get(get: Get, format: Format) -> Result<Status> {
-    let is_filtered = get.queue.is_some() || get.state.is_some() || get.of.is_some();
-    if is_filtered && (get.kind != Kind::Runs || get.name.is_some()) {
-        return Err(bad_input("--queue, --state and --of narrow the list of runs, and nothing else"));
+    let (is_of_runs, is_filtered) = (get.state.is_some() || get.of.is_some(), get.queue.is_some());
+    if (is_of_runs || is_filtered && get.kind != Kind::Services) && get.kind != Kind::Runs
+        || (is_of_runs || is_filtered) && get.name.is_some()
+    {
+        return Err(bad_input(
+            "--queue, --state and --of narrow the list of runs, and --queue that of services",
+        ));
+    }
+    if get.watch && get.kind != Kind::Services {
+        return Err(bad_input("--watch is for services; `neap wait` follows a run"));
     }
     let connection = Connection::open()?;
     let (client, path) = (&connection.client, get.kind.plural());
@@ -30,6 +37,8 @@ pub async fn get(get: Get, format: Format) -> Result<Status> {
             let run = client.get_with(&path, &[("launch", launch)]).await?;
             report(format, &run, |run| run_text(run, &connection))
         }
+        (Kind::Services, None) => super::services::list(&connection, get, format).await,
+        (Kind::Services, Some(name)) => super::services::show(&connection, name, format).await,
         (Kind::Queues, None) => {
             report(format, &client.list(&path, &pages, most).await?, |queues| queue_table(queues))
         }

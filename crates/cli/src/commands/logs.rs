@@ -1,7 +1,7 @@
 //! `neap logs`.
 
 use anyhow::Result;
-use neap_api::{Layout, Piece, Transcript, WatchQuery};
+use neap_api::{Layout, Piece, Transcript, Trigger, WatchQuery};
 use serde_json::json;
 
 use crate::arguments::{Format, Logs};
@@ -12,7 +12,7 @@ use crate::terminal::write_output;
 
 pub async fn logs(logs: Logs, format: Format) -> Result<Status> {
     let connection = Connection::open()?;
-    let id = connection.find_run(&logs.run).await?;
+    let mut next = Some(connection.find_run(&logs.run).await?);
     let query = WatchQuery {
         follow: logs.follow,
         output: true,
@@ -21,13 +21,7 @@ pub async fn logs(logs: Logs, format: Format) -> Result<Status> {
         executors: !logs.driver,
         attach: false,
     };
-    let (mut follower, run) = Follower::open(&connection, id, query.clone()).await?;
-    let mut transcript =
-        Transcript::new(&run, &query, Layout { timestamps: logs.timestamps, grep: logs.grep });
-    if format == Format::Json {
-        transcript = transcript.by_line();
-    }
-
+    let layout = Layout { timestamps: logs.timestamps, grep: logs.grep };
     // JSON is written as it comes too: a log may be larger than memory.
     let mut is_first = true;
     let mut write = |piece: Piece, to: &mut Vec<u8>| match format {
@@ -41,11 +35,25 @@ pub async fn logs(logs: Logs, format: Format) -> Result<Status> {
     };
     let (opening, closing) = if format == Format::Json { ("[", "\n]\n") } else { ("", "") };
     let mut bytes = Vec::from(opening);
-    while let Some(events) = follower.next().await? {
-        events.into_iter().for_each(|event| transcript.add(event, |piece| write(piece, &mut bytes)));
-        write_output(&mut std::io::stdout().lock(), &std::mem::take(&mut bytes))?;
+    while let Some(id) = next {
+        let (mut follower, run) = Follower::open(&connection, id, query.clone()).await?;
+        let mut transcript = Transcript::new(&run, &query, layout.clone());
+        if format == Format::Json {
+            transcript = transcript.by_line();
+        }
+        while let Some(events) = follower.next().await? {
+            events.into_iter().for_each(|event| transcript.add(event, |piece| write(piece, &mut bytes)));
+            write_output(&mut std::io::stdout().lock(), &std::mem::take(&mut bytes))?;
+        }
+        transcript.finish(|piece| write(piece, &mut bytes));
+        // A service is followed into its next version.
+        let service = if logs.follow && run.trigger == Trigger::Service {
+            connection.find_service(&logs.run).await
+        } else {
+            None
+        };
+        next = service.and_then(|service| service.run).filter(|other| *other != id);
     }
-    transcript.finish(|piece| write(piece, &mut bytes));
     bytes.extend(closing.bytes());
     write_output(&mut std::io::stdout().lock(), &bytes)?;
     Ok(Status::Done)

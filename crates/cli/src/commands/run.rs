@@ -149,8 +149,9 @@ fn read_file(
 ) -> Result<(Manifests, Vec<Origin>)> {
     let mut manifests = Manifests::load(&[path])?;
     manifests.accept()?;
-    if let Some((_, other)) =
-        manifests.all().find(|(_, one)| one.path().is_none() && one.as_queue().is_none())
+    if let Some((_, other)) = manifests
+        .all()
+        .find(|(_, one)| (one.path().is_none() && one.as_queue().is_none()) || one.as_service().is_some())
     {
         let kind = other.kind();
         return Err(bad_input(format!(

@@ -13,6 +13,13 @@ use crate::terminal::{self, coloured, counted};
 
 pub async fn wait(run: &str, timeout: Option<Period>, format: Format) -> Result<Status> {
     let connection = Connection::open()?;
+    if let Some(service) = connection.find_service(run).await {
+        let rollout =
+            super::rollouts::wait(&connection, [(super::services::path(&service).to_string(), None)]);
+        let waited =
+            tokio::time::timeout(timeout.map_or(std::time::Duration::MAX, Into::into), rollout).await;
+        return waited.unwrap_or_else(|_| bail!("`{run}` is not ready yet; it goes on"));
+    }
     let id = connection.find_run(run).await?;
     let mut display = Display::open(&connection, id, Showing::Progress, format).await?;
     match timeout {
@@ -38,7 +45,10 @@ pub async fn cancel_and_wait(connection: &Connection, id: RunId) -> Result<Run> 
 
 pub async fn ui(run: &str, step: Option<Name>, format: Format) -> Result<Status> {
     let connection = Connection::open()?;
-    let path = format!("runs/{}/ui", connection.find_run(run).await?);
+    let path = match connection.find_service(run).await.filter(|service| service.host.is_some()) {
+        Some(_) => format!("links/{run}"),
+        None => format!("runs/{}/ui", connection.find_run(run).await?),
+    };
     let link: neap_api::Link = connection.client.get_with(&path, &[("step", step)]).await?;
     terminal::report(format, &link, |link| format!("{}\n", link.url))
 }
@@ -59,6 +69,9 @@ pub async fn cancel(run: &str, detach: bool, format: Format) -> Result<Status> {
 
 pub async fn why(run: &str, format: Format) -> Result<Status> {
     let connection = Connection::open()?;
+    if connection.find_service(run).await.is_some() {
+        return super::services::show(&connection, run, format).await;
+    }
     let why: Why = connection.client.get(&format!("runs/{}/why", connection.find_run(run).await?)).await?;
     terminal::report(format, &why, |why| {
         let verb = if matches!(why.state, State::Succeeded | State::Failed) { "has" } else { "is" };

@@ -24,12 +24,16 @@ fn read_settings(home: &Home, file: Option<PathBuf>, database: Option<String>) -
     Ok(settings)
 }
 
-pub fn serve(server: Server) -> Result<Status> {
+pub fn log_to_stderr() {
     tracing_subscriber::fmt()
         .with_writer(std::io::stderr)
         .with_target(false)
         .log_internal_errors(false)
         .init();
+}
+
+pub fn serve(server: Server) -> Result<Status> {
+    log_to_stderr();
     let answer_starter = |answer: &str| {
         // Closing the pipe is what lets the command that started this server go on.
         _ = terminal::print(answer);

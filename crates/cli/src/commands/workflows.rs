@@ -41,12 +41,14 @@ pub async fn dispatch(command: Workflows, format: Format) -> Result<Status> {
                 diff.changes.iter().map(|change| format!("{change}\n")).collect()
             })
         }
-        Workflows::Rollback { name, to, dry_run } => {
+        Workflows::Rollback { name, to, dry_run, wait } => {
+            let connection = Connection::open()?;
             let applied: Vec<Applied> =
-                Connection::open()?.client.post("rollback", &RollbackRequest { name, to, dry_run }).await?;
+                connection.client.post("rollback", &RollbackRequest { name, to, dry_run }).await?;
             terminal::report(format, &applied.first(), |one| {
                 one.iter().map(|one| describe(one, dry_run)).collect()
-            })
+            })?;
+            super::apply::follow(&connection, if wait { &applied } else { &[] }).await
         }
     }
 }

@@ -91,6 +91,7 @@ impl Tracker {
         match event {
             Event::Run { run } if run.steps.is_empty() => self.run = (**run).clone(),
             Event::Run { run } => *self = Self::new((**run).clone()),
+            Event::Service { .. } => {}
             Event::Waiting { reason } => {
                 self.run.waiting = Some(reason.clone());
                 let is_new = self.told.replace(reason.clone()).as_ref() != Some(reason);

@@ -20,7 +20,15 @@ fn expectation(route: &str, digest: &str) -> (u16, Option<Value>) {
     match route {
         "GET runs" | "GET queues" | "GET jobs" | "GET workflows" | "GET secrets" | "GET tokens"
         | "GET audit" | "GET me" | "GET pools" | "GET info" | "GET runtimes" | "GET clusters" => (200, None),
-        "GET schedules" => (200, None),
+        "GET schedules" | "GET services" | "GET targets" => (200, None),
+        "GET services/{path}" | "DELETE services/{path}" | "GET links/{path}" | "DELETE trees/{path}" => {
+            (404, None)
+        }
+        "POST scale" | "POST restart" | "POST promote" => {
+            (404, Some(json!({"name": "hidden/hidden-service"})))
+        }
+        "POST exec" => (400, Some(json!({"name": "hidden/hidden-service", "command": ["true"]}))),
+        "POST gateway/routes" | "POST gateway/visitors" => (403, None),
         "GET schedules/{path}" | "GET versions/{path}" | "GET diff/{path}" => (404, None),
         "POST schedules/{path}" => (404, Some(json!({"paused": true}))),
         "POST runs/{id}/retry" | "POST runs/{id}/approve" => (404, Some(json!({}))),
@@ -79,11 +87,21 @@ fn every_route_refuses_strangers_and_treats_another_tenants_things_as_missing() 
         hidden.write("hidden.txt", "hidden text");
         hidden.apply("{kind: Job, name: hidden-job, schedule: {every: 1d, end: 2027-01-01}, run: cat hidden.txt, files: hidden.txt}\n---\n{kind: Workflow, name: hidden-flow, steps: {a: {run: 'true'}}}").expect(0);
         assert_eq!(hidden.ok("run hidden-job"), "hidden text");
+        hidden.apply("{kind: Service, name: hidden-service, instances: 0, run: x, ports: [http]}").expect(0);
         let token = hidden.json("token list")[0]["id"].as_str().unwrap().to_string();
         let digest = neap_blobs::digest_of("hidden text").to_string();
         let state = || {
-            ["get runs", "get queues", "get jobs", "get workflows", "secret list", "user list", "token list"]
-                .map(|list| neap.json(list))
+            [
+                "get runs",
+                "get queues",
+                "get jobs",
+                "get workflows",
+                "get services",
+                "secret list",
+                "user list",
+                "token list",
+            ]
+            .map(|list| neap.json(list))
         };
         let before = state();
 
@@ -97,6 +115,9 @@ fn every_route_refuses_strangers_and_treats_another_tenants_things_as_missing() 
                     ("hidden/hidden-job", "unreal/unreal-job".into())
                 }
                 "workflows" => ("hidden/hidden-flow", "unreal/unreal-flow".into()),
+                "services" | "links" | "scale" | "restart" | "promote" | "exec" => {
+                    ("hidden/hidden-service", "unreal/unreal-service".into())
+                }
                 "secrets" => ("hidden/hidden-secret", "unreal/unreal-secret".into()),
                 "tokens" => (token.as_str(), "0".repeat(12)),
                 "blobs" => (digest.as_str(), "0".repeat(64)),

@@ -102,7 +102,7 @@ fn definitions_are_applied_compared_run_by_name_and_deleted() {
     neap.write("f", "second ");
     assert!(
         neap.ok("apply --dry-run m.yaml")
-            .ends_with("would be updated\n  params.p: \"1\" → \"2\"\n  the uploaded files differ\n")
+            .ends_with("would be updated\n  params.p: \"1\" → \"2\"\n  the file f differs\n")
     );
     assert!(neap.ok("run 'a#b?' --dry-run --cpu 2").contains("would run 小売/etl/a#b? p=1"));
     neap.ok("server stop");

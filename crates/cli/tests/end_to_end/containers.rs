@@ -35,7 +35,8 @@ on_both_engines!(
     crashes_leave_nothing,
     the_engine_restarts,
     private_images_are_pulled,
-    tenants_are_confined
+    tenants_are_confined,
+    a_service_is_checked_and_entered
 );
 
 fn job(mut fields: Value) -> String {
@@ -335,5 +336,23 @@ fn tenants_are_confined(kind: Kind) {
     ads.run(&job(json!({"image": image, "pod": {"pull_policy": "Never"}}))).expect(1).says("has not pulled");
     engine.import("localhost/owners:1");
     ads.run(&job(json!({"image": "localhost/owners:1"}))).expect(1).says("this machine's own");
+    assert_nothing_is_left(&engine, &neap);
+}
+
+/// Its ports are in the engine's network, where the server is not, so a command checks it.
+fn a_service_is_checked_and_entered(kind: Kind) {
+    let engine = Engine::start(kind);
+    let neap = Neap::with_settings(&engine.settings(""));
+    let service = json!({
+        "kind": "Service", "name": "a", "image": IMAGE, "stateful": true, "ports": {"http": 80}, "grace": "1s", "config": {"page": "{{ start }}"},
+        "run": "cat page >> $NEAP_DATA/index.html; exec httpd -f -p $PORT -h $NEAP_DATA", "ready": {"run": "wget -qO- 127.0.0.1"},
+    });
+    neap.deploy(&service.to_string()).expect(0);
+    neap.ok("restart a --wait");
+    assert_eq!(engine.fetch(neap.service("a")["endpoints"][0].as_str().unwrap()), "firstrecovery");
+    let answer = neap.call_with_input("exec a -- sh -c 'cat; echo $FROM_IMAGE >&2; exit 9'", "some input");
+    assert_eq!(answer.expect(9).says("yes").stdout, "some input");
+    neap.ok("delete service a --data");
+    until(|| neap.json("get services") == json!([]));
     assert_nothing_is_left(&engine, &neap);
 }

@@ -17,7 +17,7 @@ fn each_example_does_what_it_says() {
             "queues.yaml" => {
                 ("apply", "queue research created\nqueue retail created\nqueue retail/adhoc created\n")
             }
-            "night" | "retail" | "tides" => continue,
+            "etcd.yaml" | "night" | "opensearch.yaml" | "retail" | "stream" | "tides" => continue,
             other => panic!("{other} has no test"),
         };
         assert_eq!(Outcome::of(neap.command(command).arg(example)).expect(0).stdout, expected);
@@ -96,7 +96,7 @@ pub fn blocks(language: &str) -> Vec<String> {
 #[test]
 fn the_manuals_manifests_are_valid_and_its_api_calls_work() {
     let neap = Neap::new();
-    ["extract.py", "aggregate.py", "train.py"].iter().for_each(|file| neap.write(file, ""));
+    ["extract.py", "aggregate.py", "train.py", "tool.tar.gz"].iter().for_each(|file| neap.write(file, ""));
     let manifests: Vec<_> = blocks("yaml").into_iter().filter(|block| block.contains("kind: ")).collect();
     assert!(manifests.len() >= 4);
     for manifest in manifests {

@@ -15,6 +15,7 @@ mod packages;
 mod postgres_server;
 mod replicas;
 mod secrets;
+mod services;
 mod sharing;
 mod spark;
 mod tasks;

@@ -13,8 +13,10 @@ pub fn write_certificates(neap: &Neap) {
     authority.distinguished_name.push(DnType::CommonName, "an authority");
     let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
     let key = KeyPair::generate().unwrap();
-    let certificate =
-        CertificateParams::new(["127.0.0.1".into()]).unwrap().signed_by(&key, &authority).unwrap();
+    let certificate = CertificateParams::new(["127.0.0.1".into(), "*.default.localhost".into()])
+        .unwrap()
+        .signed_by(&key, &authority)
+        .unwrap();
     neap.write("ca.pem", &authority.pem());
     neap.write("cert.pem", &certificate.pem());
     neap.write("key.pem", &key.serialize_pem());

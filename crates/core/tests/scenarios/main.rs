@@ -10,6 +10,7 @@ mod recovery;
 mod rig;
 mod runs;
 mod schedules;
+mod services;
 mod sharing;
 mod spark;
 mod tenants;

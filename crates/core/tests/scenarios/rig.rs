@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use neap_core::{Accounts, Core, Credential, Question, Refusal, Rights, Submission, Target};
 use neap_model::{
-    AttemptId, Changes, Ending, Launch, Node, Notice, Order, PodId, Report, Run, RunHistory, Session,
-    Snapshot, Start, Wanted, Wish,
+    AttemptId, Changes, Ending, Launch, Node, Notice, Order, PodId, Removal, Report, Run, RunHistory,
+    Session, Snapshot, Start, Wanted, Wish,
 };
 use neap_spec::{
     Cause, Kubernetes, Manifest, ManifestFile, Name, Nodes, Period, Resources, RunId, State, Time, TraceEntry,
@@ -26,6 +26,8 @@ pub struct Rig {
     pub admission: Option<Resources>,
     pub refusals: Vec<String>,
     pub wishes: Vec<Wish>,
+    pub draining: Vec<AttemptId>,
+    pub removals: Vec<Removal>,
 }
 
 pub fn pod(name: &str) -> PodId {
@@ -99,6 +101,8 @@ impl Rig {
             admission: None,
             refusals: vec![],
             wishes: vec![],
+            draining: vec![],
+            removals: vec![],
         };
         rig.restart();
         rig
@@ -122,6 +126,7 @@ impl Rig {
                 .map(|stored| (**stored).clone())
                 .collect(),
             cursors: self.stored.cursors.values().flatten().cloned().collect(),
+            services: self.stored.services.values().flatten().cloned().collect(),
             pools: self.stored.pools.values().flatten().cloned().collect(),
             runtimes: self.stored.runtimes.values().flatten().map(|stored| (**stored).clone()).collect(),
             clusters: self.stored.clusters.values().flatten().cloned().collect(),
@@ -213,6 +218,7 @@ impl Rig {
             bookings,
             cursors,
             notices,
+            services,
             dropped_attempts,
             ..
         } = effects.changes;
@@ -230,6 +236,7 @@ impl Rig {
         self.stored.bookings.extend(bookings);
         self.stored.cursors.extend(cursors);
         self.stored.notices.extend(notices);
+        self.stored.services.extend(services);
         dropped_attempts.iter().for_each(|id| _ = self.stored.attempts.remove(id));
         effects.orders.into_iter().for_each(|order| self.obey(order));
         for Question { path, first, last } in effects.questions {
@@ -268,6 +275,11 @@ impl Rig {
             }
             Order::Refuse(pod, reason) => self.refusals.push(format!("{}: {reason}", pod.name)),
             Order::Wish(wishes) => self.wishes = wishes,
+            Order::Drain(id) => self.draining.push(id),
+            Order::Remove(path, _, removal) => {
+                self.removals.push(removal);
+                self.core.report(Report::Removed(path, removal), self.now);
+            }
             Order::Adopt(_) | Order::Release(_) => {}
         }
     }
@@ -370,6 +382,7 @@ impl Rig {
     pub fn end(&mut self, id: AttemptId, exit_code: Option<i32>, cause: Option<Cause>) {
         self.running.remove(&id);
         self.told_to_stop.retain(|other| *other != id);
+        self.draining.retain(|other| *other != id);
         self.report(Report::Ended(id, Ending { exit_code, cause, ..Ending::exit(None, 0, self.now) }));
     }
 

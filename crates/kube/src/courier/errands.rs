@@ -12,7 +12,7 @@ use reqwest::Client;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::Instant;
 
-use super::{Cargo, HAS_REMAINS, OUTPUTS, REMAINS, URL, VALUE_NAMES, VALUES};
+use super::{Cargo, HAS_REMAINS, LOG_BYTES, OUTPUTS, REMAINS, URL, VALUE_NAMES, VALUES};
 use crate::objects::ROOT;
 
 /// For a server that is restarting, or replicas that are choosing a leader.
@@ -128,6 +128,7 @@ pub async fn fetch() -> Result<()> {
         (&cargo.files, |digest| staged(digest)),
         &neap_packages::Cache::new(staged(&"unpacked")),
     )?;
+    neap_local::write_config(&work, &cargo.config)?;
     staging.close()?;
     // Only its image knows who the task runs as, and nobody else has this volume.
     Ok(neap_container::open_to_all(&work)?)
@@ -162,8 +163,15 @@ async fn send_values(work: &Path) -> Result<()> {
 
 /// The kubelet stops a sidecar once the task has ended, and that is this one's signal to begin.
 pub async fn keep(outputs: &[String]) -> Result<()> {
-    signal(SignalKind::terminate())?.recv().await;
-    let (root, work) = (Path::new(ROOT), Path::new(ROOT).join("work"));
+    let (root, work, mut terminate) =
+        (Path::new(ROOT), Path::new(ROOT).join("work"), signal(SignalKind::terminate())?);
+    let (logs, most) =
+        (root.join("logs"), std::env::var(LOG_BYTES).ok().and_then(|bytes| bytes.parse().ok()));
+    tokio::select! {
+        _ = terminate.recv() => {}
+        () = neap_local::log_files::keep_trimming(&logs, None, most.unwrap_or(0)), if most.is_some() => {}
+    }
+    most.inspect(|most| neap_local::log_files::close_holes(&logs, *most));
     let has_files =
         |folder: &String| fs::read_dir(root.join(folder)).is_ok_and(|mut entries| entries.next().is_some());
     let remains: Vec<_> = ["logs".into(), "events".into()].into_iter().filter(has_files).collect();

@@ -25,6 +25,8 @@ pub(crate) const REMAINS: &str = "remains";
 pub(crate) const VALUES: &str = "values";
 /// The variable with their names, each followed by a `/`, which no name holds.
 pub(crate) const VALUE_NAMES: &str = "NEAP_VALUES";
+/// The variable with the most that an instance keeps in its `NEAP_LOG_DIR`.
+pub(crate) const LOG_BYTES: &str = "NEAP_LOG_BYTES";
 /// Begins the keeper's last words if it has sent any `REMAINS`.
 pub(crate) const HAS_REMAINS: &str = "remains sent\n";
 
@@ -37,6 +39,7 @@ pub(crate) fn owes_files(launch: &Launch) -> bool {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Cargo {
     files: Vec<Upload>,
+    config: Vec<(neap_spec::RelativePath, String)>,
     inputs: Vec<Input>,
     /// A History Server gets the event log of this attempt.
     replays: Option<AttemptId>,
@@ -56,12 +59,13 @@ impl Cargo {
         });
         Self {
             files: launch.files.iter().cloned().chain(jars).collect(),
+            config: launch.config.clone(),
             inputs: launch.inputs.to_vec(),
             replays: spark.and_then(|spark| spark.replays),
         }
     }
 
     pub fn has_any(&self) -> bool {
-        !self.files.is_empty() || !self.inputs.is_empty() || self.replays.is_some()
+        !self.files.is_empty() || !self.config.is_empty() || !self.inputs.is_empty() || self.replays.is_some()
     }
 }

@@ -3,6 +3,7 @@
 mod driver;
 mod placement;
 mod pod;
+mod service;
 mod tenant;
 
 use neap_model::{Launch, PodId, Program};
@@ -11,6 +12,7 @@ use serde_json::{Value, json};
 
 pub use self::placement::placeholder;
 pub use self::pod::{Made, Maker};
+pub use self::service::{SERVICE, SERVING};
 pub use self::tenant::{TENANT, inside_namespace, namespace};
 
 /// On namespaces and pods, with this Neap's name.

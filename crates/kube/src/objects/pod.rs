@@ -24,12 +24,16 @@ pub struct Maker<'a> {
     pub s3: Option<&'a S3>,
     /// What lets this attempt's courier in.
     pub pass: String,
+    /// The most that an instance keeps in its `NEAP_LOG_DIR`.
+    pub log_bytes: u64,
 }
 
 pub struct Made {
     pub pod: Value,
     /// To be owned by the pod, and to be there before it is bound.
     pub others: Vec<Value>,
+    /// To be there before the pod, and to outlast it.
+    pub lasting: Vec<Value>,
     /// Spark's.
     pub conf: Conf,
 }
@@ -43,7 +47,7 @@ pub(super) fn variable(name: &str, value: &str) -> Value {
     json!({"name": name, "value": literal(value)})
 }
 
-fn bytes(Memory(bytes): Memory) -> String {
+pub(super) fn bytes(Memory(bytes): Memory) -> String {
     if bytes % (1 << 20) == 0 { format!("{}Mi", bytes >> 20) } else { bytes.to_string() }
 }
 
@@ -117,16 +121,29 @@ impl Maker<'_> {
             push(&mut keeper["args"], launch.outputs.iter().map(|output| literal(output.as_str()).into()));
             let names: String = task.values.iter().map(|name| format!("{name}/")).collect();
             push(&mut keeper["env"], (!names.is_empty()).then(|| variable(courier::VALUE_NAMES, &names)));
-            push(&mut keeper["volumeMounts"], folders.iter().map(|folder| mount(folder, true)));
+            push(
+                &mut keeper["volumeMounts"],
+                folders.iter().map(|folder| mount(folder, launch.instance.is_none())),
+            );
+            push(
+                &mut keeper["env"],
+                launch.instance.as_ref().map(|_| variable(courier::LOG_BYTES, &self.log_bytes.to_string())),
+            );
             (keeper["restartPolicy"], keeper["terminationMessagePolicy"]) = ("Always".into(), "File".into());
             push(&mut spec["initContainers"], [keeper]);
         }
         let hands_in = if is_spark || courier::owes_files(launch) { HANDING_IN_SECONDS } else { 10 };
         spec["terminationGracePeriodSeconds"] = (launch.grace.0.div_ceil(1000) + hands_in).into();
 
-        let mut made = Made { pod: self.object("Pod", "", pod), others: Vec::new(), conf: Conf::default() };
+        let mut made = Made {
+            pod: self.object("Pod", "", pod),
+            others: Vec::new(),
+            lasting: Vec::new(),
+            conf: Conf::default(),
+        };
         self.add_secrets(&mut made);
         self.join_gang(&mut made);
+        self.serve(&mut made);
         if let Program::Spark(spark) = &launch.program {
             self.make_driver(spark, &mut made);
         }
@@ -176,10 +193,7 @@ impl Maker<'_> {
             json!({"name": format!("volume-{at}"), kind: source})
         });
         let sidecars = task.sidecars.iter().map(|(name, sidecar)| {
-            let words = sidecar.run.iter().flat_map(|command| match command {
-                Command::Script(script) => vec!["/bin/sh".into(), "-c".into(), script.clone()],
-                Command::Arguments(words) => words.clone(),
-            });
+            let words = sidecar.run.iter().flat_map(Command::words);
             json!({
                 "name": name,
                 "image": sidecar.image,

@@ -38,6 +38,7 @@ pub struct View {
     /// Of the node that it is on or is meant for. `Some(None)` if that has been deleted.
     pub node: Option<Option<Health>>,
     pub may_bind: bool,
+    pub is_draining: bool,
     pub stop: Option<Period>,
     pub is_released: bool,
 }
@@ -107,6 +108,17 @@ impl Attempt {
         report
             .map(|report| neap_local::note_launch(&shared.shelf.log(launch.attempt), &report))
             .transpose()?;
+        for object in &made.lasting {
+            // A claim that is there stays as it is.
+            let made = if object["kind"] == "Service" {
+                shared.api.apply(object, "neap").await
+            } else {
+                shared.api.create(object).await.map(|IgnoredAny| ())
+            };
+            made.with_context(|| {
+                format!("Kubernetes refuses its {}", object["kind"].as_str().unwrap_or_default())
+            })?;
+        }
         let pod: Arc<Pod> = loop {
             match shared.api.create(&made.pod).await {
                 // A new namespace's quota has yet to be counted, or its pods are many and will be fewer.
@@ -199,6 +211,11 @@ impl Attempt {
             ending
         };
 
+        if ending.cause.is_none()
+            && let Some(trouble) = self.shared.failed_check(&self.launch, id).await
+        {
+            (ending.cause, ending.message) = (Some(Cause::Unhealthy), Some(trouble));
+        }
         let receipt = view.borrow().pod.as_deref().and_then(receipt).cloned();
         if ending.state() == State::Succeeded
             && container.is_some_and(|_| self.launch.program != Program::Executor)
@@ -277,7 +294,7 @@ impl Attempt {
         let patience = Duration::from_millis(self.shared.config.settings.start_timeout.0);
         let (mut verdict, mut start): (Option<Ending>, Option<Start>) = (None, None);
         let (mut has_bound, mut grace, mut is_hurried, mut shown) = (false, None, false, None);
-        let (mut placed_at, mut troubled_at) = (None, None);
+        let (mut placed_at, mut troubled_at, mut told, mut has_left) = (None, None, None, false);
         loop {
             let now = view.borrow_and_update().clone();
             if now.is_missed {
@@ -331,6 +348,20 @@ impl Attempt {
                 }
             }
 
+            let health = now
+                .pod
+                .as_ref()
+                .filter(|_| start.is_some())
+                .and_then(|pod| super::services::health(&self.launch, pod));
+            if let Some(health) =
+                health.filter(|health| told.replace(health.clone()).as_ref() != Some(health))
+            {
+                self.shared.report(Report::Checked(self.launch.attempt, health));
+            }
+            if now.is_draining && !std::mem::replace(&mut has_left, true) {
+                let unlisted = json!({"metadata": {"uid": id.uid, "labels": {objects::SERVING: null}}});
+                _ = self.shared.api.patch(&objects::path(id), &unlisted).await;
+            }
             let (has_ended, abandonment) =
                 (now.pod.as_ref().is_some_and(|pod| pod.has_ended()), self.abandonment(&now));
             if has_ended || now.is_gone || abandonment.is_some() {

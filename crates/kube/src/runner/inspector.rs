@@ -37,6 +37,10 @@ impl Inspector {
         self.0.shelf.restore(run, None).await
     }
 
+    pub async fn exec(&self, launch: &Launch, session: neap_api::ExecSession) -> Result<u8> {
+        self.0.exec(launch, session).await
+    }
+
     /// What pods call, with passes of their own.
     pub fn routes(&self) -> axum::Router {
         crate::courier::routes::router(self.0.clone())

@@ -4,6 +4,7 @@ mod attempt;
 mod inspector;
 mod output;
 mod placeholders;
+mod services;
 mod shared;
 mod shelf;
 
@@ -206,6 +207,11 @@ impl Runner {
             }
             Order::Bind(id) => _ = tell(id, &|view| view.may_bind = true),
             Order::Stop(id, grace) => _ = tell(id, &|view| view.stop = Some(grace)),
+            Order::Drain(id) => _ = tell(id, &|view| view.is_draining = true),
+            Order::Remove(path, identity, removal) => {
+                let shared = self.shared.clone();
+                self.tasks.spawn(async move { shared.remove_service(path, identity, removal).await });
+            }
             Order::Release(id) => self.release(id),
             Order::Refuse(pod, reason) => self.refuse(pod, reason),
             Order::Wish(wishes) => _ = self.wishes.send_replace(wishes),
@@ -236,6 +242,7 @@ impl Runner {
         }
         let mut view = View { is_missed: id.is_some() && pod.is_none(), id, pod, stop, ..View::default() };
         view.node = health(&self.nodes, &launch, &view);
+        view.is_draining = launch.instance.as_ref().is_some_and(|instance| instance.is_draining);
         self.shared.launches().insert(launch.attempt, launch.clone());
         self.attempts.insert(launch.attempt, Held { launch, view: watch::Sender::new(view), task: None });
     }

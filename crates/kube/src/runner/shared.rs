@@ -109,6 +109,7 @@ impl Shared {
             pull_secret: pull_secret.transpose()?,
             s3: self.config.s3.as_ref(),
             pass: self.pass(&launch.attempt.to_string()),
+            log_bytes: self.config.rotation.of_log_directory(),
         })
     }
 

@@ -27,11 +27,6 @@ fn beside(file: &Path) -> io::Result<NamedTempFile> {
     fs::create_dir_all(folder).and_then(|()| NamedTempFile::new_in(folder))
 }
 
-/// Whether a file in a run's folder of logs is this attempt's.
-fn is_of(name: &str, serial: u32) -> bool {
-    name.split('.').next() == Some(&serial.to_string())
-}
-
 impl Shelf {
     pub fn log(&self, attempt: AttemptId) -> Log {
         Log::new(&self.places.logs(), attempt.run, attempt.serial)
@@ -94,7 +89,7 @@ impl Shelf {
         let Some(bucket) = &self.bucket else { return Ok(()) };
         for (name, length) in bucket.list(&format!("logs/{run}")).await? {
             let file = Log::directory(&self.places.logs(), run).join(&name);
-            if only.is_none_or(|serial| is_of(&name, serial))
+            if only.is_none_or(|serial| self.log(AttemptId { run, serial }).has(&name))
                 && fs::metadata(&file).map_or(0, |found| found.len()) < length
             {
                 download(bucket, &format!("logs/{run}/{name}"), &file).await?;

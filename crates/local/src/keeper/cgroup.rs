@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use neap_model::{AttemptId, Session};
 use neap_spec::Memory;
+use procfs::process::Process;
 use rustix::event::{EventfdFlags, eventfd};
 use serde::{Deserialize, Serialize};
 
@@ -19,13 +20,16 @@ pub struct Cgroup {
     is_v2: bool,
 }
 
-/// The memory cgroup that this process is in.
 fn own() -> Option<Cgroup> {
-    let myself = procfs::process::Process::myself().ok()?;
-    let groups = myself.cgroups().ok()?.0;
+    of(&Process::myself().ok()?)
+}
+
+/// The memory cgroup that a process is in.
+fn of(process: &Process) -> Option<Cgroup> {
+    let groups = process.cgroups().ok()?.0;
     let v1 = groups.iter().find(|group| group.controllers.iter().any(|name| name == "memory"));
     let group = v1.or_else(|| groups.iter().find(|group| group.hierarchy == 0))?;
-    myself.mountinfo().ok()?.into_iter().find_map(|mount| {
+    Process::myself().ok()?.mountinfo().ok()?.into_iter().find_map(|mount| {
         let is_wanted = if v1.is_some() {
             mount.super_options.contains_key("memory")
         } else {
@@ -56,6 +60,11 @@ impl Cgroup {
             parent.write("cgroup.subtree_control", "+memory").ok()?;
         }
         Some(parent)
+    }
+
+    /// That which the keeper has made for the task with this process.
+    pub fn of_task(pid: u32) -> Option<Self> {
+        of(&Process::new(pid as i32).ok()?).filter(|group| own().is_none_or(|own| own.path != group.path))
     }
 
     /// Moves the server and the keeper down, but only out of a cgroup that they have to themselves.

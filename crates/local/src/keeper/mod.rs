@@ -9,7 +9,7 @@ mod door;
 mod handover;
 mod ledger;
 mod outbox;
-mod processes;
+pub(crate) mod processes;
 mod supervisor;
 mod task;
 

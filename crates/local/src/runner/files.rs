@@ -4,7 +4,7 @@
 //! Another task of the same account could swap one in at any time, so its paths are used with its rights.
 
 use std::fs::{self, File, Permissions};
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
@@ -21,7 +21,7 @@ use crate::Places;
 use crate::accounts::act_as;
 
 /// Never a link, nor one of the server's own descriptors by way of `/proc`, and it does not wait on a pipe.
-fn open(path: &Path, flags: OFlags, mode: Mode) -> io::Result<File> {
+pub fn open(path: &Path, flags: OFlags, mode: Mode) -> io::Result<File> {
     let flags = flags | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
     Ok(rustix::fs::openat2(CWD, path, flags, mode, ResolveFlags::NO_MAGICLINKS)?.into())
 }
@@ -54,7 +54,21 @@ pub fn lay(launch: &Launch, places: &Places, blobs: &Blobs, cache: &Cache) -> Re
         (&launch.inputs, |from| places.work(from)),
         (&launch.files, |digest| blobs.path(digest)),
         cache,
-    )
+    )?;
+    act_as(account, || write_config(&work, &launch.config))
+}
+
+pub fn write_config(work: &Path, config: &[(RelativePath, String)]) -> Result<()> {
+    for (path, text) in config {
+        let write = || {
+            let target = make_parents(work, path.as_ref())?;
+            _ = fs::remove_file(&target);
+            open(&target, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL, Mode::from_raw_mode(0o644))?
+                .write_all(text.as_bytes())
+        };
+        write().with_context(|| format!("cannot write `{path}`"))?;
+    }
+    Ok(())
 }
 
 /// Inputs and files come with where each is to be found. They are copied, since a task may change them.

@@ -35,6 +35,10 @@ impl Inspector {
         }
     }
 
+    pub async fn exec(&self, launch: &Launch, pid: u32, session: neap_api::ExecSession) -> Result<u8> {
+        self.0.exec(launch, pid, session).await
+    }
+
     /// Each with its memory, and whether it has warmed up.
     pub fn standbys(&self) -> Vec<(Memory, bool)> {
         self.0.standbys().waiting().collect()

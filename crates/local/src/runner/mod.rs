@@ -4,11 +4,13 @@ mod directories;
 mod files;
 mod inspector;
 mod link;
+mod monitor;
 mod report;
 mod stager;
 mod standbys;
 mod tenants;
 mod values;
+mod volumes;
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -19,15 +21,18 @@ use anyhow::{Context, Result};
 use neap_blobs::Blobs;
 use neap_container::image_of;
 use neap_logs::{Position, Rotation};
-use neap_model::{AttemptId, Devices, Ending, Launch, Node, Order, Program, Report, Session, Wanted};
+use neap_model::{
+    AttemptId, Devices, Ending, Identity, Launch, Node, Order, Program, Removal, Report, Session, Wanted,
+};
 use neap_spec::{Cause, Containers, Cpu, FullPath, Memory, Period, Resources, S3, Time};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
 
 use self::directories::Directories;
-pub(crate) use self::files::open_to_read;
-pub use self::files::{check_output, lay_into};
+pub use self::files::{check_output, lay_into, write_config};
+pub(crate) use self::files::{open, open_to_read};
 pub use self::inspector::Inspector;
 use self::link::Link;
 use self::stager::{Stager, keepers_grace};
@@ -76,6 +81,8 @@ pub struct Runner {
     tasks: HashMap<AttemptId, Task>,
     /// Work on files, which must not hold up other tasks.
     jobs: JoinSet<(AttemptId, Outcome)>,
+    /// The server's other threads, on which thousands of checks hold up no decision.
+    elsewhere: tokio::runtime::Handle,
 }
 
 struct Task {
@@ -85,6 +92,8 @@ struct Task {
     stage: Stage,
     /// The one that it was given.
     standby: Option<AttemptId>,
+    /// Of an instance, while it runs.
+    monitor: Option<AbortOnDropHandle<()>>,
 }
 
 enum Stage {
@@ -116,6 +125,7 @@ impl Runner {
             session: Session::default(),
             tasks: HashMap::new(),
             jobs: JoinSet::new(),
+            elsewhere: tokio::runtime::Handle::current(),
         })
     }
 
@@ -190,12 +200,19 @@ impl Runner {
                 let id = launch.attempt;
                 self.tasks.insert(
                     id,
-                    Task { launch: launch.into(), stop: None, stage: Stage::WithKeeper, standby: None },
+                    Task {
+                        launch: launch.into(),
+                        stop: None,
+                        stage: Stage::WithKeeper,
+                        standby: None,
+                        monitor: None,
+                    },
                 );
                 self.start(id, link);
             }
             Order::Stop(id, grace) => self.stop(id, grace, link),
-            Order::Bind(_) | Order::Refuse(..) | Order::Wish(_) => {}
+            Order::Bind(_) | Order::Refuse(..) | Order::Wish(_) | Order::Drain(_) => {}
+            Order::Remove(path, identity, removal) => self.remove_service(path, &identity, removal),
             Order::Release(id) => {
                 if let Some(task) = self.tasks.remove(&id) {
                     task.standby.inspect(|standby| self.tidy(*standby));
@@ -209,6 +226,21 @@ impl Runner {
         Ok(())
     }
 
+    fn remove_service(&self, path: FullPath, identity: &Identity, removal: Removal) {
+        let (stager, volumes) =
+            (self.stager.clone(), self.stager.places(identity.account.as_ref()).volumes(&path));
+        tokio::task::spawn_blocking(move || {
+            match (removal == Removal::All)
+                .then(|| stager.config.ensure_leading().and_then(|()| remove_untrusted(&volumes)))
+            {
+                Some(Err(error)) => {
+                    tracing::warn!("the volumes of {path} stay until the next start: {error}")
+                }
+                _ => stager.report(Report::Removed(path, removal)),
+            }
+        });
+    }
+
     fn adopt(&mut self, wanted: Vec<Wanted>) {
         let mut before = std::mem::take(&mut self.tasks);
         for Wanted { launch, stop, is_in_doubt } in wanted {
@@ -216,7 +248,10 @@ impl Runner {
                 None | Some(Stage::WithKeeper | Stage::InDoubt) if is_in_doubt => Stage::InDoubt,
                 stage => stage.unwrap_or(Stage::WithKeeper),
             };
-            self.tasks.insert(launch.attempt, Task { launch: launch.into(), stop, stage, standby: None });
+            self.tasks.insert(
+                launch.attempt,
+                Task { launch: launch.into(), stop, stage, standby: None, monitor: None },
+            );
         }
     }
 
@@ -287,8 +322,8 @@ impl Runner {
             (Ok(()), Program::Command(_))
                 if is_owners
                     && image_of(&launch).is_none()
-                    && launch.files.is_empty()
-                    && launch.inputs.is_empty() =>
+                    && !launch.has_files()
+                    && launch.instance.iter().all(|instance| instance.volume.is_none()) =>
             {
                 self.hand_over(id, stager.spawn(&launch), link);
             }
@@ -353,11 +388,16 @@ impl Runner {
                     self.tidy(id);
                 }
             }
-            (Some(_), Status::Running(start)) => {
+            (Some(task), Status::Running(start)) => {
+                let monitor = |_| {
+                    self.elsewhere.spawn(monitor::monitor(self.stager.clone(), task.launch.clone(), start))
+                };
+                task.monitor = task.launch.instance.as_ref().map(monitor).map(AbortOnDropHandle::new);
                 self.stager.report(Report::Started(id, start));
                 self.stager.report(Report::Wrote(id));
             }
             (Some(task), Status::Ended { ending, log_end }) => {
+                task.monitor = None;
                 let owes_files = !task.launch.outputs.is_empty() || !task.launch.task().values.is_empty();
                 if !owes_files && image_of(&task.launch).is_none() && self.directories.recycle(id) {
                     return self.end(id, ending);
@@ -440,7 +480,7 @@ impl Runner {
 
     fn end(&mut self, id: AttemptId, ending: Ending) {
         if let Some(task) = self.tasks.get_mut(&id) {
-            task.stage = Stage::Ended(ending.clone());
+            (task.stage, task.monitor) = (Stage::Ended(ending.clone()), None);
             self.stager.report(Report::Ended(id, ending));
         }
     }

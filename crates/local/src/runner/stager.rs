@@ -19,7 +19,7 @@ use tokio::task::spawn_blocking;
 use super::directories::LOG_DIRECTORY;
 use super::report::report;
 use super::standbys::{self, Recipe, Standbys};
-use super::{Config, Values, check_values, files, read_values, tenants};
+use super::{Config, Values, check_values, files, read_values, tenants, volumes};
 use crate::Places;
 use crate::accounts::act_as;
 use crate::environment::{Environment, inherited_environment};
@@ -128,6 +128,10 @@ impl Stager {
 
     /// For a Spark task, it has no command yet.
     pub fn spawn(&self, launch: &Launch) -> Result<Spawn> {
+        ensure!(
+            launch.instance.iter().all(|instance| !instance.ports.contains(&0)),
+            "this machine has no free port for it"
+        );
         let spawn = self.describe(launch)?;
         if !spawn.secrets.is_empty() {
             _ = self.given.lock().map(|mut given| given.insert(launch.attempt, spawn.secrets.clone()));
@@ -198,6 +202,7 @@ impl Stager {
         let (stager, laid) = (self.clone(), launch.clone());
         let lay = move || {
             stager.config.ensure_leading()?;
+            volumes::make(&laid).context("cannot make its volume")?;
             spark.map(|spark| stager.lay_spark(&laid, spark, &mut spawn)).transpose()?;
             let places = stager.places(spawn.account.as_ref());
             files::lay(&laid, places, &stager.config.blobs, &stager.packages).map(|()| spawn)
@@ -233,6 +238,20 @@ impl Stager {
             memory_limit: None,
             ..task
         })
+    }
+
+    /// Runs a command inside an instance whose first process this is. Returns its exit code.
+    pub async fn exec(&self, launch: &Launch, pid: u32, session: neap_api::ExecSession) -> Result<u8> {
+        if image_of(launch).is_some() {
+            return self.containers.exec(launch.attempt, session).await;
+        }
+        let own = self.describe(launch)?;
+        crate::enter::exec(
+            Spawn { arguments: looked_up_by(own.account.as_ref(), session.command.clone()), ..own },
+            pid,
+            session,
+        )
+        .await
     }
 
     /// How it would be started.
@@ -378,6 +397,12 @@ impl Stager {
         let current = || launch.secrets.iter().flat_map(|(_, path)| (self.config.secrets)(path)).collect();
         let secrets = given.unwrap_or_else(current);
         let log = Writer::new(self.log(launch.attempt), self.config.rotation, log_end).hiding(&secrets);
+        if launch.instance.is_some() {
+            _ = act_as(account, || {
+                crate::log_files::close_holes(&directory, self.config.rotation.of_log_directory());
+                std::io::Result::Ok(())
+            });
+        }
         if directory.exists()
             && let Err(error) = files::collect_logs(&directory, account, log, ending.at)
         {

@@ -89,7 +89,7 @@ pub fn create_directory(
 }
 
 /// Makes what is missing of a path, whatever the umask, such that anybody can pass.
-fn make_passage(folder: &Path) -> io::Result<()> {
+pub fn make_passage(folder: &Path) -> io::Result<()> {
     static MAKING: std::sync::Mutex<()> = std::sync::Mutex::new(());
     // Another task must not find a folder between its making and its mode.
     let _turn = MAKING.lock();

@@ -24,7 +24,7 @@ pub fn deleted(kind: &str, name: impl ToString) -> api::Applied {
     api::Applied { kind: kind.into(), name: name.to_string(), action: Action::Deleted, changes: Vec::new() }
 }
 
-/// Create or update queues, jobs and workflows, all or nothing
+/// Create or update what manifests describe, all or nothing
 #[utoipa::path(post, path = "/api/v1/apply", tag = "definitions", request_body = ApplyRequest, responses(
     (status = 200, description = "What changed, or would", body = Vec<api::Applied>),
     (status = "default", description = "A refusal", body = api::Failure),
@@ -75,7 +75,7 @@ pub(crate) async fn apply(State(app): Shared, who: Who, body: Body) -> Result<Js
 }
 
 impl Turn<'_> {
-    fn delete_definition(&mut self, rights: &Rights, definition: &Definition) {
+    pub(super) fn delete_definition(&mut self, rights: &Rights, definition: &Definition) {
         let path = definition.path();
         self.core.delete_definition(&path, self.now);
         self.audit(rights, &format!("delete {}", definition.manifest.kind()), &path, Some(&path.queue));
@@ -152,7 +152,7 @@ pub(crate) async fn delete_queue(
     app.call_as(who, delete).await
 }
 
-fn find(core: &Core, rights: &Rights, kind: &str, name: &str) -> Result<Arc<Definition>> {
+pub(super) fn find(core: &Core, rights: &Rights, kind: &str, name: &str) -> Result<Arc<Definition>> {
     let definition = core.catalog().find_for(rights, name)?;
     match definition.manifest.kind() {
         found if found == kind => Ok(definition),

@@ -53,7 +53,7 @@ impl Who {
     }
 
     /// Returns once the token is revoked or has expired, or the user may no longer see all that they could.
-    async fn lapse(self, app: Arc<App>) {
+    pub(super) async fn lapse(self, app: Arc<App>) {
         let (mut policies, mut earlier) = (app.hub.policies(), self.rights.clone());
         while let Some(rights) = self.rights_now(&app).ok().filter(|now| now.sees_all_of(&earlier)) {
             let left = rights.expires_at.map_or(LONGEST_SLEEP, |at| at.since(Time::now()).min(LONGEST_SLEEP));

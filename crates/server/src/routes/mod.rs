@@ -5,13 +5,16 @@ mod blobs;
 mod catalog;
 mod cluster;
 mod doctor;
+mod exec;
 mod extract;
 mod gate;
+mod gateways;
 mod pages;
 mod recovery;
 mod runs;
 mod schedules;
 mod secrets;
+mod services;
 mod spark;
 mod streams;
 mod system;
@@ -69,6 +72,15 @@ fn for_users() -> OpenApiRouter<Arc<App>> {
         .routes(routes!(versions::list))
         .routes(routes!(versions::diff))
         .routes(routes!(versions::rollback))
+        .routes(routes!(services::list))
+        .routes(routes!(services::get, services::delete))
+        .routes(routes!(services::delete_tree))
+        .routes(routes!(services::link))
+        .routes(routes!(services::scale))
+        .routes(routes!(services::restart))
+        .routes(routes!(services::promote))
+        .routes(routes!(services::targets))
+        .routes(routes!(exec::exec))
         .routes(routes!(streams::watch))
         .routes(routes!(streams::logs))
         .routes(routes!(streams::events))
@@ -109,6 +121,8 @@ fn for_server_admins() -> OpenApiRouter<Arc<App>> {
         .routes(routes!(spark::delete_cluster))
         .routes(routes!(cluster::history))
         .routes(routes!(doctor::examine))
+        .routes(routes!(gateways::routes))
+        .routes(routes!(gateways::visitors))
         .routes(routes!(system::stop))
 }
 

@@ -354,6 +354,7 @@ pub(crate) async fn cancel(State(app): Shared, who: Who, Path(id): Path<RunId>) 
     let run = app.visible_run(&who, id).await?;
     let cancel = move |turn: &mut Turn, rights: &Rights| {
         rights.require_control(&run)?;
+        neap_core::require_batch(&run)?;
         if run.stop.is_none() && turn.core.queue_of(id).is_some() {
             turn.audit(rights, "cancel", id, Some(&run.queue));
         }

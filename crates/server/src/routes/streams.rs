@@ -127,6 +127,7 @@ pub(crate) async fn events(State(app): Shared, who: Who, headers: HeaderMap) -> 
                 if !queue.map_or(is_for_all || rights.user.is_admin, |queue| rights.may(Role::Viewer, &queue)) {
                     continue;
                 }
+                let event = if let Event::Service { service } = event { Event::Service { service: app.with_domain(*service).into() } } else { event };
                 let json = serde_json::to_string(&event).unwrap_or_default();
                 yield Ok(sse::Event::default().id(format!("{}-{number}", app.hub.epoch)).data(json));
             }

@@ -37,6 +37,7 @@ pub(crate) async fn stop(State(app): Shared, who: Who, body: Body) -> Result<Jso
     _ = tokio::time::timeout(std::time::Duration::from_secs(5), note).await;
     if all {
         let cancel_all = |turn: &mut Turn| {
+            turn.core.close_services();
             turn.core
                 .live_runs()
                 .collect::<Vec<_>>()

@@ -1,4 +1,4 @@
-//! The versions of a job or workflow: listing, comparing, and going back to one.
+//! The versions of a job, workflow or service: listing, comparing, and going back to one.
 
 use axum::Json;
 use axum::extract::State;
@@ -43,7 +43,7 @@ fn difference(before: &Definition, after: &Definition) -> api::Applied {
     views::applied(&Applied::of(Some(before), after.manifest.clone(), &after.uploads))
 }
 
-/// List the versions of a job or workflow, the newest first
+/// List the versions of a job, workflow or service, the newest first
 #[utoipa::path(get, path = "/api/v1/versions/{*path}", tag = "definitions", operation_id = "list_versions", params(("path" = FullPath, Path)), responses(
     (status = 200, description = "The latest 100", body = Vec<api::Version>),
     (status = "default", description = "A refusal", body = api::Failure),
@@ -67,7 +67,7 @@ pub(crate) async fn list(
     Ok(Json(versions.iter().enumerate().rev().map(view).collect()))
 }
 
-/// Compare two versions of a job or workflow
+/// Compare two versions of a job, workflow or service
 #[utoipa::path(get, path = "/api/v1/diff/{*path}", tag = "definitions", operation_id = "compare_versions", params(("path" = FullPath, Path), DiffQuery), responses(
     (status = 200, description = "What changes from the one to the other", body = api::Applied),
     (status = "default", description = "A refusal", body = api::Failure),

@@ -4,6 +4,7 @@ CREATE TABLE queues (path TEXT PRIMARY KEY, record TEXT NOT NULL);
 CREATE TABLE definitions (path TEXT PRIMARY KEY, record TEXT NOT NULL);
 CREATE TABLE versions (path TEXT, version BIGINT, record TEXT NOT NULL, PRIMARY KEY (path, version));
 CREATE TABLE cursors (path TEXT PRIMARY KEY, record TEXT NOT NULL);
+CREATE TABLE services (path TEXT PRIMARY KEY, record TEXT NOT NULL);
 CREATE TABLE notices (path TEXT PRIMARY KEY, record TEXT NOT NULL);
 CREATE TABLE pools (path TEXT PRIMARY KEY, record TEXT NOT NULL);
 CREATE TABLE runtimes (path TEXT PRIMARY KEY, record TEXT NOT NULL);

@@ -72,6 +72,7 @@ pub fn runs_are_found_by_due_time_and_by_age(database: &Database) {
     let histories =
         [(1, "a/x", 30), (2, "a/x", 10), (3, "b/x", 20), (4, "a/x", 20)].map(|(id, path, time)| {
             let mut history = history(id, path, State::Succeeded);
+            history.run.version = Some(1);
             (history.run.due, history.run.ended_at) = (Some(Due::at(Time(time))), Some(Time(time)));
             history
         });

@@ -5,6 +5,7 @@
 
 mod faults;
 mod isolation;
+mod services;
 mod spark;
 mod tasks;
 mod workflows;

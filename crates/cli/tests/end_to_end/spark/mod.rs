@@ -43,6 +43,15 @@ pub fn python_package(name: &str, arguments: &[&str]) -> PathBuf {
     })
 }
 
+/// The prefix into which micromamba has installed `NAME=VERSION`.
+pub fn conda_package(package: &str) -> PathBuf {
+    kept(&package.replace('=', "-"), |folder| {
+        let mut micromamba = Command::new("micromamba");
+        micromamba.args(["create", "--yes", "--quiet", "-c", "conda-forge", package, "-p"]).arg(folder);
+        Outcome::from(micromamba.output().expect("this test installs a program with `micromamba`")).expect(0);
+    })
+}
+
 pub fn spark_home(version: &str) -> PathBuf {
     python_package(&format!("pyspark-{version}"), &["--no-deps", &format!("pyspark=={version}.*")])
         .join("pyspark")
@@ -65,7 +74,7 @@ fn probe_jar() -> PathBuf {
 
 impl Neap {
     /// With the probes in its directory. It starts cold, so that no test pays for another's warm-up.
-    fn with_spark(version: &str) -> Self {
+    pub fn with_spark(version: &str) -> Self {
         Self::with_spark_and(version, "fast_start: false")
     }
 

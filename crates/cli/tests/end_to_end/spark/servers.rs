@@ -166,15 +166,7 @@ impl S3 {
     pub const SECRET: &str = "the-hidden-key";
 
     pub fn install() -> PathBuf {
-        let install = |folder: &Path| {
-            let mut micromamba = Command::new("micromamba");
-            micromamba
-                .args(["create", "--yes", "--quiet", "-c", "conda-forge", "seaweedfs=4", "-p"])
-                .arg(folder);
-            Outcome::from(micromamba.output().expect("this test installs SeaweedFS with `micromamba`"))
-                .expect(0);
-        };
-        kept("seaweedfs", install).join("bin/weed")
+        super::conda_package("seaweedfs=4").join("bin/weed")
     }
 
     pub fn start_at(program: &Path, address: &str) -> Self {

@@ -46,7 +46,7 @@ fn a_ui_is_an_origin_of_its_own_gets_no_credentials_and_opens_only_to_those_who_
             let page = fetch(site, &[proof]).to_lowercase();
             assert!(page.contains("x-neap-key: key") && page.contains("set-cookie: own=1"), "{page}");
             assert!(
-                !["neap_pass", "authorization", "wide=1"].iter().any(|word| page.contains(word)),
+                !["neap_pass", "authorization", "domain"].iter().any(|word| page.contains(word)),
                 "{page}"
             );
         }
