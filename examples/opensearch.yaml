@@ -1,23 +1,20 @@
-# A team's own OpenSearch cluster. Another team changes the queue, and gets another cluster under another name.
-# `opensearch` and its Java must be on the server's PATH, as they are in an environment from conda-forge.
+# A team's own OpenSearch cluster. Each team applies this same file, and gets one in its queue, under its account.
+# OpenSearch refuses to run as root.
 #
+#   micromamba create -c conda-forge -p /opt/search opensearch && mkdir /opt/search/libexec/opensearch/plugins
 #   neap apply --wait examples/opensearch.yaml
-#   curl -H "Authorization: Bearer $(neap token)" search.retail.localhost:7080/_cat/nodes
-kind: Queue
-name: retail
----
+#   curl -H "Authorization: Bearer $(neap token)" $(neap get services search | grep -o 'http://[^ ]*')_cat/nodes
 kind: Service
 name: search
-queue: retail
 instances: 3
 stateful: {volume: 20Gi}
 ports: {http: http, transport: tcp}
 cpu: 0.5
 memory: 1Gi
+env: {OPENSEARCH_JAVA_HOME: /opt/search/lib/jvm}
 run: |
   export OPENSEARCH_PATH_CONF=$PWD/config
-  export OPENSEARCH_JAVA_HOME=$(dirname "$(dirname "$(readlink -f "$(command -v java)")")")
-  exec opensearch -Ecluster.name="$NEAP_QUEUE" -Epath.logs="$NEAP_LOG_DIR"
+  exec /opt/search/bin/opensearch -Ecluster.name="$NEAP_QUEUE" -Epath.logs="$NEAP_LOG_DIR"
 config:
   config/opensearch.yml: |
     node.name: {{ instance }}

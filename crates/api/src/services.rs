@@ -45,6 +45,8 @@ pub struct Service {
 pub struct RolloutFailure {
     pub version: u32,
     pub cause: String,
+    /// That of the version which failed.
+    pub run: Option<RunId>,
     /// The version that was brought back, as a new one.
     pub rolled_back_to: Option<u32>,
 }

@@ -309,6 +309,7 @@ impl Core {
         let failure = RolloutFailure {
             version: definition.version,
             cause,
+            run: current,
             rolled_back_to: fallback.as_ref().map(|fallback| fallback.definition.version),
         };
         let scaled = live.record.scaled;

@@ -84,8 +84,9 @@ impl LiveRun {
             (attempt.index, slot)
         });
         let step = &self.steps[0];
-        let down = step.due.iter().map(|next| next.index).chain(step.backing_off.keys().copied());
-        live.chain(down.filter(|_| !step.is_abandoned).map(|index| (index, Slot::Down)))
+        let (placing, down) =
+            (step.due.iter().map(|next| (next.index, Slot::Placing)), step.backing_off.keys());
+        live.chain(placing.chain(down.map(|index| (*index, Slot::Down))).filter(|_| !step.is_abandoned))
     }
 
     pub fn new_instance(&mut self, index: u32, outside: &mut Outside) -> Option<Box<Instance>> {

@@ -9,8 +9,10 @@ use neap_spec::{Cause, RunId};
 pub(crate) enum Slot {
     /// It has been retired, and has not ended yet.
     Leaving,
-    /// It waits for room, or for its time.
+    /// It has failed, and waits for its time.
     Down,
+    /// It waits for room.
+    Placing,
     Unready,
     Ready,
     /// It has been ready for long enough.
@@ -116,7 +118,7 @@ impl Aim {
                     Slot::Ready | Slot::Steady if ready > 1 => Some(run) != self.trusted,
                     Slot::Ready | Slot::Steady => healthy > self.min_healthy,
                     _ if Some(run) != self.trusted => true,
-                    Slot::Down if healthy == 0 => true,
+                    Slot::Down | Slot::Placing if healthy == 0 => true,
                     // A cluster's members all fail their checks while it chooses a leader, and must not all go for that.
                     _ => place.new.is_some() || changing < (self.wanted - self.min_healthy).max(1),
                 };

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use neap_spec::{FullPath, Time};
+use neap_spec::{FullPath, RunId, Time};
 use serde::{Deserialize, Serialize};
 
 use crate::records::is_default;
@@ -60,6 +60,8 @@ pub struct Fallback {
 pub struct RolloutFailure {
     pub version: u32,
     pub cause: String,
+    /// Of that version.
+    pub run: Option<RunId>,
     /// The version that was brought back.
     pub rolled_back_to: Option<u32>,
 }

@@ -29,6 +29,7 @@ pub(crate) fn summary(status: &ServiceStatus) -> api::Service {
     let failure = record.failure.clone().map(|failure| api::RolloutFailure {
         version: failure.version,
         cause: failure.cause,
+        run: failure.run,
         rolled_back_to: failure.rolled_back_to,
     });
     api::Service {

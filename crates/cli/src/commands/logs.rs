@@ -1,7 +1,10 @@
 //! `neap logs`.
 
+use std::collections::VecDeque;
+
 use anyhow::Result;
 use neap_api::{Layout, Piece, Transcript, Trigger, WatchQuery};
+use neap_spec::RunId;
 use serde_json::json;
 
 use crate::arguments::{Format, Logs};
@@ -57,4 +60,23 @@ pub async fn logs(logs: Logs, format: Format) -> Result<Status> {
     bytes.extend(closing.bytes());
     write_output(&mut std::io::stdout().lock(), &bytes)?;
     Ok(Status::Done)
+}
+
+/// Of the attempt that wrote last.
+pub async fn last_lines(connection: &Connection, id: RunId) -> Result<VecDeque<String>> {
+    const SHOWN: usize = 10;
+    let query = WatchQuery { output: true, ..WatchQuery::default() };
+    let (mut follower, run) = Follower::open(connection, id, query.clone()).await?;
+    let mut transcript = Transcript::new(&run, &query, Layout::default()).by_line();
+    let (mut lines, mut writer) = (VecDeque::new(), None);
+    let mut keep = |piece: Piece| {
+        let is_another = writer.replace(piece.source.serial) != Some(piece.source.serial);
+        lines.drain(..if is_another { lines.len() } else { (lines.len() + 1).saturating_sub(SHOWN) });
+        lines.push_back(String::from_utf8_lossy(piece.text).trim_end().chars().take(300).collect());
+    };
+    while let Some(events) = follower.next().await? {
+        events.into_iter().for_each(|event| transcript.add(event, &mut keep));
+    }
+    transcript.finish(&mut keep);
+    Ok(lines)
 }

@@ -1,5 +1,6 @@
 //! Follows services until each is as it should be, or its rollout has failed.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -15,7 +16,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 /// For a server that is restarting.
 const PATIENCE: Duration = Duration::from_secs(60);
 
-pub fn failure_text(RolloutFailure { version, cause, rolled_back_to }: &RolloutFailure) -> String {
+pub fn failure_text(RolloutFailure { version, cause, rolled_back_to, .. }: &RolloutFailure) -> String {
     format!(
         "version {version} failed{}: {cause}",
         rolled_back_to.map(|to| format!(", and was rolled back to {to}")).unwrap_or_default()
@@ -49,12 +50,12 @@ pub async fn wait(
     let mut open: Vec<_> = services
         .into_iter()
         .map(|(name, failure)| {
-            (name, failure.filter(|failure| failure.rolled_back_to.is_some()), String::new())
+            (name, failure.filter(|failure| failure.rolled_back_to.is_some()), BTreeSet::new())
         })
         .collect();
     let (mut pause, mut heard_at) = (FIRST_PAUSE, Instant::now());
     while !open.is_empty() {
-        for (name, known, shown) in std::mem::take(&mut open) {
+        for (name, known, mut shown) in std::mem::take(&mut open) {
             let service: Service = match connection.client.get(&format!("services/{name}")).await {
                 Err(Error::Unreachable(_)) if heard_at.elapsed() < PATIENCE => {
                     open.push((name, known, shown));
@@ -65,15 +66,17 @@ pub async fn wait(
             heard_at = Instant::now();
             if let Some(failure) = service.failure.as_ref().filter(|failure| Some(*failure) != known.as_ref())
             {
-                terminal::note(defused(&format!(
-                    "{name} {}\n  see `neap get runs --of {name}` and `neap logs ID`",
-                    failure_text(failure)
-                )));
+                terminal::note(defused(&format!("{name} {}", failure_text(failure))));
+                if let Some(run) = failure.run {
+                    let lines = super::logs::last_lines(connection, run).await.unwrap_or_default();
+                    lines.iter().for_each(|line| terminal::note(defused(&format!("  | {line}"))));
+                    terminal::note(format!("  see `neap logs {run}`"));
+                }
                 status = Status::RunFailed;
                 continue;
             }
             let news = progress(&service);
-            if news != shown {
+            if shown.insert(news.clone()) {
                 terminal::note(defused(&format!("{name} {news}")));
             }
             let soaks =
@@ -83,7 +86,7 @@ pub async fn wait(
                     "  go on with `neap promote {name}`, or back with `neap rollback {name}`"
                 )),
                 ServiceState::Ready | ServiceState::Stopped | ServiceState::Idle | ServiceState::Deleted => {}
-                _ => open.push((name, known, news)),
+                _ => open.push((name, known, shown)),
             }
         }
         if !open.is_empty() {

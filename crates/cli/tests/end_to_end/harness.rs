@@ -233,7 +233,11 @@ pub fn in_own_mounts(body: impl FnOnce()) {
 
 /// `wrapper` takes a program and its arguments.
 pub fn run_this_test_under(wrapper: &mut Command) {
-    wrapper.arg(std::env::current_exe().unwrap()).args(["--exact", std::thread::current().name().unwrap()]);
+    wrapper.arg(std::env::current_exe().unwrap()).args([
+        "--include-ignored",
+        "--exact",
+        std::thread::current().name().unwrap(),
+    ]);
     assert!(Outcome::of(wrapper).expect(0).stdout.contains("1 passed"));
 }
 

@@ -2,7 +2,7 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::harness::{Neap, Outcome, run_this_test_under};
@@ -36,13 +36,18 @@ impl Neap {
         neap
     }
 
-    /// Starts the server with a copy of this Spark, since the build's may lie where other accounts cannot go,
-    /// and with no way to install another.
+    /// A copy, since the build's folders may lie where other accounts cannot go.
+    pub fn share(&self, folder: &Path, name: &str) -> PathBuf {
+        let copy = |how| Outcome::of(Command::new("cp").args(["-RT", how]).arg(folder).arg(self.path(name)));
+        assert!(copy("-dl").code == 0 || copy("--force").code == 0);
+        self.path(name)
+    }
+
+    /// Starts the server with this Spark, and with no way to install another.
     pub fn share_spark(&self, home: &Path) {
-        let copy = |how| Outcome::of(Command::new("cp").args(["-RT", how]).arg(home).arg(self.path("spark")));
-        assert!(copy("--link").code == 0 || copy("--force").code == 0);
         let offline = [("PIP_NO_INDEX", "1"), ("PIP_FIND_LINKS", "")];
-        Outcome::of(self.command("info").env("SPARK_HOME", self.path("spark")).envs(offline)).expect(0);
+        Outcome::of(self.command("info").env("SPARK_HOME", self.share(home, "spark")).envs(offline))
+            .expect(0);
     }
 
     /// A top-level queue with more `fields`, and a user of the same name who is its admin and whose work goes there.

@@ -199,7 +199,10 @@ fn a_version_that_never_gets_ready_or_keeps_failing_is_rolled_back() {
     rig.restart();
     rig.ticks(17);
     let cause = "it came no further for 30s: instance 0 is not ready: it answered 500".into();
-    assert_eq!(rig.failure(), RolloutFailure { version: 2, cause, rolled_back_to: Some(1) });
+    assert_eq!(
+        rig.failure(),
+        RolloutFailure { version: 2, cause, run: Some(neap_spec::RunId(2)), rolled_back_to: Some(1) }
+    );
     rig.apply(&web("bad", "instances: 2"));
     for pause in ["1ms", "1s", "2s", "4s", "1s"] {
         rig.crash("bad0");

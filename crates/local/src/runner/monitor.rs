@@ -50,6 +50,13 @@ pub async fn monitor(stager: Arc<Stager>, launch: Arc<Launch>, start: Start) {
     );
 }
 
+fn cause(error: &anyhow::Error) -> String {
+    match error.root_cause().downcast_ref().map(std::io::Error::kind) {
+        Some(std::io::ErrorKind::ConnectionRefused) => "nothing listens on its port".into(),
+        _ => error.root_cause().to_string(),
+    }
+}
+
 impl Monitor<'_> {
     async fn follow(&self, check: Option<&Check>, tells_readiness: bool, tells_health: bool) {
         let Some(check) = check else { return };
@@ -61,7 +68,7 @@ impl Monitor<'_> {
                 .unwrap_or_else(|_| bail!("it took more than {}", check.timeout()));
             (has_passed, failures) = if outcome.is_ok() { (true, 0) } else { (has_passed, failures + 1) };
             let (age, is_down) = (Time::now().since(self.start.at), failures >= check.failures());
-            let news = match outcome.map_err(|error| format!("{check} fails: {}", error.root_cause())) {
+            let news = match outcome.map_err(|error| format!("{check} fails: {}", cause(&error))) {
                 Err(trouble) if tells_health && is_down && (has_passed || age > check.start().into()) => {
                     Some(Health::Failed(trouble))
                 }

@@ -9,14 +9,7 @@ use serde_json::Value;
 use super::fetch;
 use crate::harness::{Neap, Outcome, kill, repository, until, within};
 use crate::spark::conda_package;
-
-/// A running server that has these programs on its PATH.
-fn with_programs(prefix: &Path) -> Neap {
-    let neap = Neap::with_settings("{cpu: 4, memory: 16Gi}");
-    let path = format!("{}/bin:{}", prefix.display(), std::env::var("PATH").unwrap());
-    Outcome::of(neap.command("info").env("PATH", path)).expect(0);
-    neap
-}
+use crate::tenant::as_root;
 
 fn example(name: &str) -> String {
     fs::read_to_string(repository().join("examples").join(name)).unwrap()
@@ -26,7 +19,9 @@ fn example(name: &str) -> String {
 #[ignore = "slow: `make test-cluster` runs it"]
 fn etcd_keeps_its_data_and_its_quorum_through_a_killed_member_and_an_upgrade() {
     let prefix = conda_package("etcd=3.4");
-    let neap = with_programs(&prefix);
+    let neap = Neap::new();
+    let path = format!("{}/bin:{}", prefix.display(), std::env::var("PATH").unwrap());
+    Outcome::of(neap.command("info").env("PATH", path)).expect(0);
     neap.deploy(&example("etcd.yaml")).expect(0);
     let members = neap.ok("exec etcd -- printenv NEAP_PEERS_CLIENT");
     let control = |endpoints: &str, words: &str| {
@@ -59,9 +54,18 @@ fn etcd_keeps_its_data_and_its_quorum_through_a_killed_member_and_an_upgrade() {
 #[test]
 #[ignore = "slow: `make test-cluster` runs it"]
 fn each_team_has_an_opensearch_cluster_of_its_own() {
-    let neap = with_programs(&conda_package("opensearch=3.5"));
-    let small = example("opensearch.yaml").replace("retail", "ads").replace("instances: 3", "instances: 1");
-    neap.deploy(&format!("{}---\n{small}", example("opensearch.yaml"))).expect(0);
+    let prefix = conda_package("opensearch=3.5");
+    fs::create_dir_all(prefix.join("libexec/opensearch/plugins")).unwrap();
+    as_root(|| two_teams_search(&prefix));
+}
+
+fn two_teams_search(prefix: &Path) {
+    let neap = Neap::for_tenants("memory: 16Gi");
+    let manifest =
+        example("opensearch.yaml").replace("/opt/search", neap.share(prefix, "programs").to_str().unwrap());
+    let (retail, ads) = (neap.tenant("retail", "nobody", ""), neap.tenant("ads", "daemon", ""));
+    retail.deploy(&manifest).expect(0);
+    ads.deploy(&manifest.replace("instances: 3", "instances: 1")).expect(0);
     let (gateway, token) = (neap.gateway(), format!("-HAuthorization: Bearer {}", neap.ok("token").trim()));
     let ask = |team: &str, path: &str, more: &[&str]| -> Value {
         let options = [&[token.as_str(), "-w", "", "-HContent-Type: application/json"], more].concat();

@@ -52,8 +52,7 @@ fn a_canary_waits_for_its_promotion_and_a_first_version_that_fails_says_why() {
         "{kind: Service, name: broken, run: 'echo no database >&2; exit 7', ports: [http], backoff: 10ms}",
     )
     .expect(1)
-    .says("version 1 failed: instance 0 failed 5 times in a row: exit code 7");
-    assert!(neap.ok("logs broken").contains("no database"));
+    .says("version 1 failed: instance 0 failed 5 times in a row: exit code 7\n  | no database\n  see `neap logs r1`");
     neap.ok("delete service broken");
     neap.deploy(&web("one", &fields)).expect(0);
     neap.apply("{kind: Service, name: a, run: x, after: wbe}").expect(2).says("has no service `default/wbe`");
