@@ -23,6 +23,10 @@ settings:
 service:
   type: ClusterIP
 
+# Gateways in pods of their own, which serve while the server is down, and the TCP ports that services `listen` on.
+gateways: 0
+gatewayPorts: []
+
 resources:
   requests: {cpu: 250m, memory: 256Mi}
 nodeSelector: {}

@@ -49,6 +49,7 @@ impl Bucket {
     }
 
     fn at(endpoint: Option<&str>, mut builder: AmazonS3Builder, prefix: &str) -> io::Result<Self> {
+        _ = neap_tls::crypto().install_default();
         builder = builder.with_retry(RetryConfig {
             max_retries: 3,
             retry_timeout: Duration::from_secs(20),

@@ -19,15 +19,10 @@ fn in_s3(url: &str) -> Option<(&str, &str)> {
     url.strip_prefix("s3://")?.split_once('/')
 }
 
-fn bucket(name: &str) -> Result<Bucket> {
-    _ = neap_tls::crypto().install_default();
-    Ok(Bucket::of_user(name)?)
-}
-
 /// The names of the files beneath a folder in S3.
 pub async fn list(url: &str) -> Result<Vec<String>> {
     let (bucket, folder) = in_s3(url).context("only S3 has folders")?;
-    let mut files = self::bucket(bucket)?.list(folder).await?;
+    let mut files = Bucket::of_user(bucket)?.list(folder).await?;
     // Consoles and Hadoop mark a folder with an empty object of its name.
     let folders: std::collections::HashSet<_> =
         files.iter().flat_map(|(name, _)| Path::new(name).ancestors().skip(1).map(Path::to_owned)).collect();
@@ -41,7 +36,7 @@ pub async fn list(url: &str) -> Result<Vec<String>> {
 pub async fn download(files: &[(&str, PathBuf)]) -> Result<()> {
     let all = futures_util::stream::iter(files).map(Ok);
     if let Some((name, _)) = files.first().and_then(|(url, _)| in_s3(url)) {
-        let bucket = bucket(name)?;
+        let bucket = Bucket::of_user(name)?;
         let download = async |(url, to): &(&str, PathBuf)| {
             let (length, parts) = bucket.open(in_s3(url).unwrap_or_default().1).await?;
             save(length, parts, to).await

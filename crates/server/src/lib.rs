@@ -116,7 +116,6 @@ pub fn database_url(settings: &Settings) -> Result<Option<PostgresUrl>> {
 }
 
 fn bucket(settings: &Settings) -> Result<Option<Bucket>> {
-    _ = neap_tls::crypto().install_default();
     settings.s3.as_ref().map(Bucket::new).transpose().context("cannot use `s3`")
 }
 

@@ -135,12 +135,16 @@ impl Kube {
 
     /// Where one of the server's ports is.
     fn service(&self, port: &str) -> String {
+        self.port_of("neap", port)
+    }
+
+    fn port_of(&self, service: &str, port: &str) -> String {
         let node =
             self.ok(&format!("get node {} -o jsonpath={{.status.addresses[0].address}}", self.nodes[0]));
         format!(
             "{node}:{}",
             self.ok(&format!(
-                "get -n system service/neap -o 'jsonpath={{.spec.ports[?(@.name==\"{port}\")].nodePort}}'"
+                "get -n system service/{service} -o 'jsonpath={{.spec.ports[?(@.name==\"{port}\")].nodePort}}'"
             ))
         )
     }
@@ -201,7 +205,9 @@ impl Kube {
 
     /// Returns once a server answers again.
     fn kill_server(&self) {
-        crate::harness::kill(self.server_pid(&self.names("-n system pods")[0]));
+        crate::harness::kill(
+            self.server_pid(&self.names("-n system pods -l app.kubernetes.io/name=neap")[0]),
+        );
         until(|| self.neap.call("get queues").code == 0);
     }
 

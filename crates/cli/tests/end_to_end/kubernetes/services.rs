@@ -29,11 +29,17 @@ run: |
 #[test]
 #[ignore = "slow: `make test-cluster` runs it"]
 fn pods_are_upgraded_scaled_down_and_rolled_back_with_no_request_dropped() {
-    let kube = Kube::with_neap(None);
-    let (neap, gateway) = (&kube.neap, kube.service("gateway"));
+    let kube = Kube::start(None);
+    kube.volume("neap", "system");
+    kube.install(serde_json::json!({"gateways": 1}));
+    kube.ok("rollout status -n system deployment/neap-gateway --timeout=2m");
+    let (neap, gateway) = (&kube.neap, kube.port_of("neap-gateway", "gateway"));
     neap.deploy(&web("one", "placement: {unique: node}")).expect(2).says("no upgrade could begin");
     neap.deploy(&web("one", "")).expect(0);
     let answers = answers_during(&format!("http://{gateway}/cgi-bin/work"), WEB, || {
+        let pods = neap.members("web", "pod");
+        kube.kill_server();
+        assert_eq!(neap.members("web", "pod"), pods);
         neap.deploy(&web("two", "")).expect(0);
         neap.deploy(&web("bad", "upgrade: {deadline: 10s}")).expect(1).says("was rolled back to 2");
         until(|| neap.service("web")["state"] == "ready");
@@ -41,10 +47,7 @@ fn pods_are_upgraded_scaled_down_and_rolled_back_with_no_request_dropped() {
     });
     assert_eq!(Vec::from_iter(answers), ["one 0", "one 1", "two 0", "two 1"]);
     assert_eq!(neap.ok("run -- wget -qO- http://web:8080/cgi-bin/work"), "two 0\n");
-    let pods = neap.members("web", "pod");
-    kube.kill_server();
-    until(|| fetch(&gateway, &format!("{WEB}/cgi-bin/work"), &[]) == "two 0\n 200");
-    assert_eq!(neap.members("web", "pod"), pods);
+    assert_eq!(fetch(&kube.service("gateway"), &format!("{WEB}/cgi-bin/work"), &[]), "two 0\n 200");
     neap.ok("delete service web");
     kube.assert_nothing_is_left();
 }
@@ -62,9 +65,12 @@ fn stateful_pods_find_their_peers_and_keep_their_claims() {
               run: 'echo {version} $NEAP_START >> $NEAP_DATA/starts; exec httpd -f -p $PORT -h $NEAP_DATA'}}"
         )
     };
-    let starts =
-        || neap.call("exec db --index 0 -- sh -c 'wget -T 2 -qO- http://$(cut -d, -f2 peers)/starts'").stdout;
+    let starts = || {
+        neap.call("exec db --index 0 -- sh -c 'timeout 2 wget -qO- http://$(cut -d, -f2 peers)/starts'")
+            .stdout
+    };
     neap.deploy(&store(1)).expect(0);
+    assert_eq!(neap.ok("exec db -- cat peers"), "db-0.db--peers:8080,db-1.db--peers:8080");
     until(|| starts() == "1 first\n");
     let placed = kube.items(&format!("{NAMESPACE} pods"));
     assert_ne!(placed[0]["spec"]["nodeName"], placed[1]["spec"]["nodeName"]);
