@@ -68,6 +68,9 @@ impl Maker<'_> {
             };
             (own["startupProbe"], own["livenessProbe"]) =
                 (probe(&starting, serving, instance), probe(check, serving, instance));
+            for fatal in ["startupProbe", "livenessProbe"] {
+                own[fatal]["terminationGracePeriodSeconds"] = seconds(launch.grace).into();
+            }
         }
         let host = format!("{name}-{}", launch.index);
         if let Some(stateful) = serving.volume() {

@@ -29,7 +29,7 @@ pub fn health(launch: &Launch, pod: &Pod) -> Option<Health> {
 }
 
 impl Shared {
-    /// Only an event tells that the kubelet has stopped a container for failing its probe.
+    /// Only an event tells that the kubelet has stopped a container. If nobody has asked it to, that was for its probe.
     pub(super) async fn failed_check(&self, launch: &Launch, pod: &PodId) -> Option<String> {
         let check = launch.instance.as_ref().and(launch.plan.serving.as_ref())?.health.as_ref()?;
         let path = format!(
@@ -37,9 +37,9 @@ impl Shared {
             pod.namespace, pod.uid
         );
         let events: Value = self.api.once(Method::GET, &path, None).await.ok()?;
-        let is_for_probe =
-            |event: &Value| event["message"].as_str().is_some_and(|message| message.contains(" probe"));
-        events["items"].as_array()?.iter().any(is_for_probe).then(|| format!("{check} fails"))
+        let own = format!("spec.containers{{{}}}", objects::container(&launch.program)?);
+        let is_own = |event: &Value| event["involvedObject"]["fieldPath"] == own;
+        events["items"].as_array()?.iter().any(is_own).then(|| format!("{check} fails"))
     }
 
     pub(super) async fn remove_service(&self, path: FullPath, identity: Identity, removal: Removal) {

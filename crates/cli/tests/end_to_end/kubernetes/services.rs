@@ -77,7 +77,8 @@ fn stateful_pods_find_their_peers_and_keep_their_claims() {
     let answer = neap.call_with_input("exec db --index 1 -- sh -c 'cat; touch sick; exit 9'", "some input");
     assert_eq!(answer.expect(9).stdout, "some input");
     until(|| starts() == "1 first\n1 recovery\n");
-    assert!(neap.attempts("r1").iter().any(|attempt| attempt["cause"] == "unhealthy"));
+    let attempts = neap.attempts("r1");
+    assert!(attempts.iter().any(|attempt| attempt["cause"] == "unhealthy"), "{attempts:?}");
     neap.deploy(&store(2)).expect(0);
     until(|| starts() == "1 first\n1 recovery\n2 recovery\n");
     neap.ok("delete service db");
