@@ -28,11 +28,10 @@ use axum::extract::{DefaultBodyLimit, State};
 use axum::http::Uri;
 use axum::http::header::CONTENT_TYPE;
 use axum::middleware;
-use axum::routing::get;
-use utoipa::OpenApi;
+use axum::routing::{MethodFilter, get, on};
+use utoipa::openapi::HttpMethod;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
-use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
+use utoipa::{OpenApi, Path};
 
 pub(crate) use self::extract::LargeBodies;
 pub(crate) use self::gate::{Who, bearer_token, cut_short};
@@ -49,85 +48,62 @@ type Shared = State<Arc<App>>;
 )]
 struct Description;
 
-fn declared() -> OpenApiRouter<Arc<App>> {
-    for_users().merge(for_server_admins().route_layer(middleware::from_fn(gate::server_admins_only)))
+/// The description is made only when it is asked for: its schemas would take a third of the server's start and of its heap.
+macro_rules! routes {
+    ($(#[$about:meta])* $name:ident, $description:ident; $($module:ident: $($handler:ident),*;)*) => {
+        $(#[$about])*
+        fn $name() -> Router<Arc<App>> {
+            pastey::paste!(Router::new() $($(.route(&$module::[<__path_ $handler>]::path(), on(method::<$module::[<__path_ $handler>]>(), $module::$handler)))*)*)
+        }
+
+        #[derive(OpenApi)]
+        #[openapi(paths($($($module::$handler),*),*))]
+        struct $description;
+    };
 }
 
-/// Each of these takes a `Who`, and shows or does only what that user may.
-fn for_users() -> OpenApiRouter<Arc<App>> {
-    OpenApiRouter::default()
-        .routes(routes!(runs::list, runs::submit))
-        .routes(routes!(runs::preview))
-        .routes(routes!(runs::get, runs::delete))
-        .routes(routes!(runs::attempts))
-        .routes(routes!(runs::cancel))
-        .routes(routes!(runs::why))
-        .routes(routes!(recovery::retry))
-        .routes(routes!(recovery::mark))
-        .routes(routes!(recovery::approve))
-        .routes(routes!(schedules::list))
-        .routes(routes!(schedules::get, schedules::pause))
-        .routes(routes!(schedules::backfill))
-        .routes(routes!(schedules::cancel_backfill))
-        .routes(routes!(versions::list))
-        .routes(routes!(versions::diff))
-        .routes(routes!(versions::rollback))
-        .routes(routes!(services::list))
-        .routes(routes!(services::get, services::delete))
-        .routes(routes!(services::delete_tree))
-        .routes(routes!(services::link))
-        .routes(routes!(services::scale))
-        .routes(routes!(services::restart))
-        .routes(routes!(services::promote))
-        .routes(routes!(services::targets))
-        .routes(routes!(exec::exec))
-        .routes(routes!(streams::watch))
-        .routes(routes!(streams::logs))
-        .routes(routes!(streams::events))
-        .routes(routes!(catalog::apply))
-        .routes(routes!(catalog::queues))
-        .routes(routes!(catalog::queue, catalog::delete_queue))
-        .routes(routes!(catalog::jobs))
-        .routes(routes!(catalog::job, catalog::delete_job))
-        .routes(routes!(catalog::workflows))
-        .routes(routes!(catalog::workflow, catalog::delete_workflow))
-        .routes(routes!(blobs::missing))
-        .routes(routes!(blobs::put))
-        .routes(routes!(users::me))
-        .routes(routes!(users::tokens, users::create_token))
-        .routes(routes!(users::revoke_token))
-        .routes(routes!(secrets::list))
-        .routes(routes!(secrets::set, secrets::delete))
-        .routes(routes!(audit::list))
-        .routes(routes!(cluster::pools))
-        .routes(routes!(cluster::pool))
-        .routes(routes!(spark::runtimes))
-        .routes(routes!(spark::runtime))
-        .routes(routes!(spark::clusters))
-        .routes(routes!(spark::cluster))
-        .routes(routes!(spark::link))
-        .routes(routes!(system::info))
+fn method<Route: Path>() -> MethodFilter {
+    match Route::methods()[..] {
+        [HttpMethod::Post] => MethodFilter::POST,
+        [HttpMethod::Put] => MethodFilter::PUT,
+        [HttpMethod::Delete] => MethodFilter::DELETE,
+        _ => MethodFilter::GET,
+    }
 }
 
-fn for_server_admins() -> OpenApiRouter<Arc<App>> {
-    OpenApiRouter::default()
-        .routes(routes!(users::list, users::add))
-        .routes(routes!(users::set, users::delete))
-        .routes(routes!(cluster::nodes))
-        .routes(routes!(cluster::node))
-        .routes(routes!(cluster::cordon))
-        .routes(routes!(cluster::delete_pool))
-        .routes(routes!(spark::delete_runtime))
-        .routes(routes!(spark::delete_cluster))
-        .routes(routes!(cluster::history))
-        .routes(routes!(doctor::examine))
-        .routes(routes!(gateways::routes))
-        .routes(routes!(gateways::visitors))
-        .routes(routes!(system::stop))
+routes! {
+    /// Each of these takes a `Who`, and shows or does only what that user may.
+    for_users, OfUsers;
+    runs: list, submit, preview, get, delete, attempts, cancel, why;
+    recovery: retry, mark, approve;
+    schedules: list, get, pause, backfill, cancel_backfill;
+    versions: list, diff, rollback;
+    services: list, get, delete, delete_tree, link, scale, restart, promote, targets;
+    exec: exec;
+    streams: watch, logs, events;
+    catalog: apply, queues, queue, delete_queue, jobs, job, delete_job, workflows, workflow, delete_workflow;
+    blobs: missing, put;
+    users: me, tokens, create_token, revoke_token;
+    secrets: list, set, delete;
+    audit: list;
+    cluster: pools, pool;
+    spark: runtimes, runtime, clusters, cluster, link;
+    system: info;
+}
+
+routes! {
+    for_server_admins, OfServerAdmins;
+    users: list, add, set, delete;
+    cluster: nodes, node, cordon, delete_pool, history;
+    spark: delete_runtime, delete_cluster;
+    doctor: examine;
+    gateways: routes, visitors;
+    system: stop;
 }
 
 static DESCRIPTION: LazyLock<String> = LazyLock::new(|| {
-    let mut description = Description::openapi().merge_from(declared().into_openapi());
+    let mut description =
+        Description::openapi().merge_from(OfUsers::openapi()).merge_from(OfServerAdmins::openapi());
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
     description.components.get_or_insert_default().add_security_scheme("token", bearer);
     // The router's mark for a parameter that may hold slashes means nothing in OpenAPI.
@@ -138,7 +114,8 @@ pub(crate) fn router(app: Arc<App>) -> Router {
     let unknown = async |uri: Uri| {
         Failure::not_found(format!("there is no route {}; see /api/openapi.json", uri.path()))
     };
-    Router::from(declared())
+    for_users()
+        .merge(for_server_admins().route_layer(middleware::from_fn(gate::server_admins_only)))
         .route(
             "/api/openapi.json",
             get(async || ([(CONTENT_TYPE, "application/json")], DESCRIPTION.as_str())),
