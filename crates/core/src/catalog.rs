@@ -174,7 +174,7 @@ impl Core {
             }
             applied.extend(change);
             if let Some(identity) = identities.remove(&path).filter(|_| !dry_run) {
-                self.deploy(&path, before, identity, now);
+                self.deploy(&path, before, identity);
             }
         }
         if !dry_run {

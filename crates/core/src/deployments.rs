@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use neap_model::{Definition, Fallback, Identity, Removal, Rollout, RolloutFailure, ServiceRecord};
-use neap_spec::{FullPath, Invalid, Manifest, Name, Problem, Role, Service, Time, Uploads};
+use neap_spec::{FullPath, Invalid, Manifest, Name, Problem, Role, Service, Time, Uploads, linked};
 
 use crate::catalog::QueueDraft;
 use crate::rollout::Slot;
@@ -48,6 +48,7 @@ impl Core {
             let is_taken = |port: &u16| {
                 let holder = self.outside.services.gateway_ports.get(port);
                 !ports.insert(*port)
+                    || self.is_port_reserved(*port, &service.path())
                     || holder.map_or_else(
                         || !self.outside.machine.is_port_free(*port),
                         |holder| !sent.contains(holder),
@@ -116,13 +117,7 @@ impl Core {
     }
 
     /// Follows each `apply` of a service, even one that changes nothing.
-    pub(crate) fn deploy(
-        &mut self,
-        path: &FullPath,
-        before: Option<Arc<Definition>>,
-        identity: Identity,
-        now: Time,
-    ) {
+    pub(crate) fn deploy(&mut self, path: &FullPath, before: Option<Arc<Definition>>, identity: Identity) {
         let after = self.catalog.definitions[path].clone();
         let new = || {
             let (scaled, is_awake, rollout, failure, note, ports, started, has_volumes, removal) =
@@ -150,14 +145,11 @@ impl Core {
                 .as_ref()
                 .is_some_and(|before| runs_alike(before, &after) && record.identity == identity)
             {
-                begin_rollout(
-                    record,
-                    before,
-                    |fallback| runs_alike(&fallback.definition, &after) && fallback.identity == identity,
-                    now,
-                );
+                begin_rollout(record, before, |fallback| {
+                    runs_alike(&fallback.definition, &after) && fallback.identity == identity
+                });
             } else if record.failure.is_some() {
-                record.rollout.iter_mut().for_each(|rollout| rollout.progress_at = now);
+                record.rollout.iter_mut().for_each(|rollout| rollout.progress_at = None);
             }
             (record.identity, record.scaled, record.failure, record.removal) = (identity, None, None, None);
         });
@@ -191,13 +183,7 @@ impl Core {
     }
 
     /// With no number, it has what its definition says again.
-    pub fn scale(
-        &mut self,
-        rights: &Rights,
-        path: &FullPath,
-        instances: Option<u32>,
-        now: Time,
-    ) -> Result<(), Refusal> {
+    pub fn scale(&mut self, rights: &Rights, path: &FullPath, instances: Option<u32>) -> Result<(), Refusal> {
         rights.require(Role::Submitter, &path.queue)?;
         let scaled = self
             .service(path)
@@ -210,31 +196,57 @@ impl Core {
         problem.map_or(Ok(()), |problem| Err(Refusal::Invalid(vec![problem])))?;
         self.outside.change_service(path, |record| {
             record.scaled = instances;
-            record.rollout.iter_mut().for_each(|rollout| (rollout.progress_at, rollout.best) = (now, 0));
+            record.rollout.iter_mut().for_each(|rollout| (rollout.progress_at, rollout.best) = (None, 0));
         });
         Ok(())
     }
 
     /// Replaces its instances, as an upgrade does.
-    pub fn restart_service(&mut self, rights: &Rights, path: &FullPath, now: Time) -> Result<(), Refusal> {
+    pub fn restart_service(&mut self, rights: &Rights, path: &FullPath) -> Result<(), Refusal> {
         rights.require(Role::Submitter, &path.queue)?;
         let definition = self.catalog.definitions.get(path).cloned();
         self.outside.change_service(path, |record| {
             let is_on_trial = record.rollout.as_ref().is_some_and(|rollout| !rollout.is_promoted);
-            begin_rollout(record, definition, |_| false, now);
+            begin_rollout(record, definition, |_| false);
             record.rollout.iter_mut().for_each(|rollout| rollout.is_promoted = !is_on_trial);
             record.failure = None;
         });
         Ok(())
     }
 
-    pub fn promote(&mut self, rights: &Rights, path: &FullPath, now: Time) -> Result<(), Refusal> {
+    pub fn promote(&mut self, rights: &Rights, path: &FullPath) -> Result<(), Refusal> {
         rights.require(Role::Submitter, &path.queue)?;
-        if self.aim(path, None).upgraded == self.wanted(path) {
+        if self.trial(path).is_none() {
             return Err(Refusal::Conflict(format!("`{path}` has no canary to promote")));
         }
-        self.change_rollout(path, |rollout| (rollout.is_promoted, rollout.progress_at) = (true, now));
+        self.change_rollout(path, |rollout| (rollout.is_promoted, rollout.progress_at) = (true, None));
         Ok(())
+    }
+
+    /// Going back by itself opens no door that has been shut since, and needs nothing that is gone.
+    fn brought_back(&self, old: &Definition) -> Manifest {
+        let mut manifest = old.manifest.clone();
+        if let Manifest::Service(service) = &mut manifest {
+            service.public &= self.service(&old.path()).is_some_and(|latest| latest.public);
+            service
+                .serving
+                .ports
+                .values_mut()
+                .for_each(|port| port.listen = port.listen.filter(|_| service.public));
+            service.after.retain(|name| {
+                linked(name, &service.queue).is_some_and(|other| self.service(&other).is_some())
+            });
+        }
+        manifest
+    }
+
+    /// A rollback would need it again.
+    fn is_port_reserved(&self, port: u16, asker: &FullPath) -> bool {
+        let others = self.outside.services.all.iter().filter(|(path, _)| *path != asker);
+        let fallbacks = others.filter_map(|(_, one)| {
+            one.record.rollout.as_ref()?.fallback.as_ref()?.definition.manifest.as_service()
+        });
+        fallbacks.flat_map(Service::gateway_ports).any(|other| other == port)
     }
 
     fn change_rollout(&mut self, path: &FullPath, change: impl FnOnce(&mut Rollout)) {
@@ -253,7 +265,16 @@ impl Core {
         let (current, slots) = (self.run_of(path, live.record.generation), self.slots(path, now));
         let aim = self.aim(path, current);
         let steady = Self::count_slots(&slots, current, Slot::Steady, aim.wanted);
-        if steady == aim.wanted && slots.values().flatten().all(|(run, _)| Some(*run) == current) {
+        // With no instance, a version has not been shown to work.
+        if aim.wanted == 0 {
+            self.change_rollout(path, |rollout| (rollout.best, rollout.progress_at) = (0, None));
+            return None;
+        }
+        let is_on_trial = self.trial(path).is_some();
+        if !is_on_trial
+            && steady == aim.wanted
+            && slots.values().flatten().all(|(run, _)| Some(*run) == current)
+        {
             let is_history = |failure: &RolloutFailure| failure.rolled_back_to.is_some();
             self.outside.change_service(path, |record| {
                 (record.rollout, record.failure) = (None, record.failure.take().filter(is_history))
@@ -261,19 +282,18 @@ impl Core {
             return None;
         }
         let run = current.map(|id| &self.runs[&id]);
-        if aim.upgraded < aim.wanted && steady >= aim.upgraded {
+        if is_on_trial && steady >= aim.upgraded {
             let since = run?.instances().filter_map(|(_, instance)| instance.ready_since).max()?;
             let promotes_at = upgrade.soak.map(|soak| since + soak);
             // A canary that fails later has the whole deadline to come back.
             self.change_rollout(path, |rollout| {
-                (rollout.is_promoted, rollout.progress_at) =
-                    (promotes_at.is_some_and(|at| at <= now), Time(0))
+                (rollout.is_promoted, rollout.progress_at) = (promotes_at.is_some_and(|at| at <= now), None)
             });
             return promotes_at.filter(|at| *at > now);
         }
-        if steady > rollout.best || rollout.progress_at == Time(0) {
+        if steady > rollout.best || rollout.progress_at.is_none() {
             self.change_rollout(path, |rollout| {
-                (rollout.best, rollout.progress_at) = (rollout.best.max(steady), now)
+                (rollout.best, rollout.progress_at) = (rollout.best.max(steady), Some(now))
             });
             return None;
         }
@@ -285,7 +305,7 @@ impl Core {
         let pasts =
             run.into_iter().flat_map(|run| run.fleet.iter().flat_map(|fleet| fleet.past.range(..aim.wanted)));
         let hopeless = pasts.into_iter().find(|(index, past)| past.failures >= HOPELESS && is_failing(index));
-        let (deadline, silent) = (rollout.progress_at + upgrade.deadline(), self.silent_instance(path));
+        let (deadline, silent) = (rollout.progress_at? + upgrade.deadline(), self.silent_instance(path));
         let cause = match hopeless {
             _ if live.record.failure.is_some() => return None,
             Some((index, past)) => format!(
@@ -315,13 +335,13 @@ impl Core {
         let scaled = live.record.scaled;
         if let Some(Fallback { definition, identity, generation }) = fallback {
             self.define(
-                (definition.manifest.clone(), definition.uploads.clone()),
+                (self.brought_back(&definition), definition.uploads.clone()),
                 &definition.applied_by,
                 false,
                 now,
             );
             self.outside.change_service(path, |record| {
-                begin_rollout(record, None, |fallback| fallback.generation == generation, now);
+                begin_rollout(record, None, |fallback| fallback.generation == generation);
                 (record.identity, record.scaled) = (identity, scaled);
             });
         }
@@ -335,7 +355,6 @@ fn begin_rollout(
     record: &mut ServiceRecord,
     before: Option<Arc<Definition>>,
     will_do: impl Fn(&Fallback) -> bool,
-    now: Time,
 ) {
     let own = || {
         before.map(|definition| Fallback {
@@ -348,5 +367,5 @@ fn begin_rollout(
     let known = fallback.as_ref().filter(|fallback| will_do(fallback)).map(|fallback| fallback.generation);
     record.last_generation += 1;
     (record.generation, record.note) = (known.unwrap_or(record.last_generation), None);
-    record.rollout = Some(Rollout { fallback, progress_at: now, best: 0, is_promoted: known.is_some() });
+    record.rollout = Some(Rollout { fallback, progress_at: None, best: 0, is_promoted: known.is_some() });
 }

@@ -57,8 +57,9 @@ impl Core {
     }
 
     pub fn delete_run(&mut self, id: RunId) -> Result<(), Refusal> {
-        if self.runs.contains_key(&id) {
-            return Err(Refusal::Conflict(format!("{id} has not ended; cancel it first")));
+        if let Some(run) = self.runs.get(&id) {
+            let hint = if run.plan.serving.is_some() { "scale its service to 0" } else { "cancel it" };
+            return Err(Refusal::Conflict(format!("{id} has not ended; {hint} first")));
         }
         self.outside.effects.changes.deleted_runs.insert(id);
         Ok(())

@@ -75,7 +75,7 @@ impl Core {
                 ServiceState::Failed
             }
             Some(_)
-                if aim.upgraded < aim.wanted
+                if self.trial(path).is_some()
                     && count(Slot::Steady) >= aim.upgraded
                     && slots.values().all(|slots| slots.len() == 1) =>
             {

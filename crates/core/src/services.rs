@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use neap_model::{Definition, Order, Origin, Removal, Run, ServiceRecord};
+use neap_model::{Definition, Fallback, Identity, Order, Origin, Removal, Run, ServiceRecord};
 use neap_spec::{Cause, FullPath, Period, RunId, Service, Time};
 
 use crate::rollout::{Aim, Move, Slot, Slots};
@@ -37,7 +37,9 @@ pub(crate) struct LiveService {
 }
 
 impl LiveService {
-    pub fn new(record: ServiceRecord) -> Self {
+    pub fn new(mut record: ServiceRecord) -> Self {
+        // The time without a server does not count against it.
+        record.rollout.iter_mut().for_each(|rollout| rollout.progress_at = None);
         Self {
             record,
             runs: BTreeSet::new(),
@@ -193,22 +195,53 @@ impl Core {
         now: Time,
     ) -> Result<RunId, String> {
         let record = &self.outside.services.all[path].record;
-        if let Some(run) = self.run_of(path, record.generation) {
-            return Ok(run);
-        }
         let missing =
             self.service(path).into_iter().flat_map(Service::needs).find(|other| !self.is_up(other));
-        if let Some(other) = missing {
+        if let Some(other) = missing.filter(|_| self.run_of(path, record.generation).is_none()) {
             self.outside.services.awaiting.entry(other.clone()).or_default().insert(path.clone());
             return Err(format!("it waits for {other} to be ready"));
         }
-        let family = self.runs_of(path).next().map_or(RunId(self.last_run + 1), |run| run.record.family());
+        let (generation, identity) = (record.generation, record.identity.clone());
+        // The instances that are not canaries need the run of the last version, which may have ended with them.
+        let fallback = self
+            .trial(path)
+            .filter(|(canaries, _)| *canaries < self.wanted(path))
+            .map(|(_, fallback)| fallback.clone());
+        if let Some(old) = fallback.filter(|old| self.run_of(path, old.generation).is_none()) {
+            self.start_generation(old.definition, old.identity, old.generation, now)?;
+        }
+        self.start_generation(definition.clone(), identity, generation, now)
+    }
+
+    fn start_generation(
+        &mut self,
+        definition: Arc<Definition>,
+        identity: Identity,
+        generation: u32,
+        now: Time,
+    ) -> Result<RunId, String> {
+        let (path, user) = (definition.path(), definition.applied_by.clone());
+        if let Some(run) = self.run_of(&path, generation) {
+            return Ok(run);
+        }
+        let family = self.runs_of(&path).next().map_or(RunId(self.last_run + 1), |run| run.record.family());
+        let target = Target::Called(path.clone(), [(path, definition)].into());
         let submission = Submission {
-            identity: record.identity.clone(),
-            origin: Origin::Service { generation: record.generation, family },
-            ..Submission::of(Target::Applied(path.to_string()), definition.applied_by.clone())
+            identity,
+            origin: Origin::Service { generation, family },
+            ..Submission::of(target, user)
         };
         self.submit(&submission, now).map_err(|refusal| refusal.to_string())
+    }
+
+    /// While its canaries have not been promoted: how many they are, and what the others run.
+    pub(crate) fn trial(&self, path: &FullPath) -> Option<(u32, &Fallback)> {
+        let (service, record) = (self.service(path)?, &self.outside.services.all.get(path)?.record);
+        let fallback = record.rollout.as_ref().filter(|rollout| !rollout.is_promoted)?.fallback.as_ref()?;
+        // Scaling down must not promote them.
+        let size = self.wanted(path).max(service.instances);
+        Some((service.upgrade.canary?.of(size), fallback))
+            .filter(|(canaries, _)| (1..size).contains(canaries))
     }
 
     /// Returns whether there were any.
@@ -258,14 +291,7 @@ impl Core {
             .and_then(|rollout| rollout.fallback.as_ref())
             .filter(|fallback| fallback.generation != record.generation);
         let trusted = fallback.and_then(|fallback| self.run_of(path, fallback.generation));
-        let canary = service
-            .and_then(|service| service.upgrade.canary)
-            .filter(|_| trusted.is_some() && rollout.is_some_and(|rollout| !rollout.is_promoted));
-        let upgraded = canary
-            .map(|canary| canary.of(wanted))
-            .filter(|canaries| *canaries > 0)
-            .unwrap_or(wanted)
-            .min(wanted);
+        let upgraded = self.trial(path).map_or(wanted, |(canaries, _)| canaries.min(wanted));
         Aim { wanted, current, trusted, upgraded, min_healthy, surplus }
     }
 

@@ -42,8 +42,8 @@ pub struct ServiceRecord {
 pub struct Rollout {
     /// The last generation whose rollout came to its end.
     pub fallback: Option<Fallback>,
-    /// When it began, or last came further.
-    pub progress_at: Time,
+    /// When it began, or last came further. `None` while its clock stands still.
+    pub progress_at: Option<Time>,
     /// The most instances that have been ready.
     pub best: u32,
     pub is_promoted: bool,

@@ -4,6 +4,8 @@ mod check;
 mod instance;
 mod upgrade;
 
+use std::collections::HashSet;
+
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -286,6 +288,10 @@ impl Service {
         let (ports, upgrade) = (&self.serving.ports, &self.upgrade);
         let is_reachable = self.serving.web_port().is_some() || self.gateway_ports().next().is_some();
         let repeats = |numbers: Vec<u16>| (1..numbers.len()).any(|at| numbers[..at].contains(&numbers[at]));
+        let files: HashSet<_> = self.serving.config.keys().map(RelativePath::as_str).collect();
+        let is_in_a_file = |path: &&RelativePath| {
+            path.as_str().match_indices('/').any(|(at, _)| files.contains(&path.as_str()[..at]))
+        };
         let has_no_surplus =
             self.is_exclusive() || upgrade.max_surplus.is_some_and(|surplus| surplus.of(1) == 0);
         let (field, message, hint) = match () {
@@ -306,6 +312,14 @@ impl Service {
                 || repeats(ports.values().filter_map(|port| port.number).collect()) =>
             {
                 ("ports", "two ports have one number".into(), "change one")
+            }
+            _ if !ports.is_empty() && self.task.env.contains_key("PORT") => (
+                "env",
+                "`PORT` is set by Neap".into(),
+                "remove it; for an image's own port, write `ports: {http: NUMBER}`",
+            ),
+            _ if let Some(path) = self.serving.config.keys().find(is_in_a_file) => {
+                ("config", format!("{} would be inside another file", quoted(path.as_str())), "rename one")
             }
             _ if self.idle.is_some() && !is_reachable => (
                 "idle",

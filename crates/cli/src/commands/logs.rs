@@ -1,11 +1,15 @@
 //! `neap logs`.
 
-use std::collections::VecDeque;
+use std::cell::Cell;
+use std::collections::{BTreeSet, VecDeque};
+use std::time::Duration;
 
 use anyhow::Result;
-use neap_api::{Layout, Piece, Transcript, Trigger, WatchQuery};
+use futures_util::stream::{FuturesUnordered, StreamExt};
+use neap_api::{Layout, Piece, Transcript, WatchQuery};
 use neap_spec::RunId;
 use serde_json::json;
+use tokio::time::timeout;
 
 use crate::arguments::{Format, Logs};
 use crate::connection::Connection;
@@ -15,7 +19,7 @@ use crate::terminal::write_output;
 
 pub async fn logs(logs: Logs, format: Format) -> Result<Status> {
     let connection = Connection::open()?;
-    let mut next = Some(connection.find_run(&logs.run).await?);
+    let mut runs = runs_of(&connection, &logs.run).await?;
     let query = WatchQuery {
         follow: logs.follow,
         output: true,
@@ -26,40 +30,60 @@ pub async fn logs(logs: Logs, format: Format) -> Result<Status> {
     };
     let layout = Layout { timestamps: logs.timestamps, grep: logs.grep };
     // JSON is written as it comes too: a log may be larger than memory.
-    let mut is_first = true;
-    let mut write = |piece: Piece, to: &mut Vec<u8>| match format {
+    let is_first = Cell::new(true);
+    let write = |piece: Piece, to: &mut Vec<u8>| match format {
         Format::Text => piece.write(to),
         Format::Json => {
             let (source, text) =
                 (piece.source, String::from_utf8_lossy(piece.text.strip_suffix(b"\n").unwrap_or(piece.text)));
             let line = json!({"time": source.time, "step": source.step, "index": source.index, "serial": source.serial, "stream": source.stream, "text": text});
-            to.extend(format!("{}\n  {line}", if std::mem::take(&mut is_first) { "" } else { "," }).bytes());
+            to.extend(format!("{}\n  {line}", if is_first.replace(false) { "[" } else { "," }).bytes());
         }
     };
-    let (opening, closing) = if format == Format::Json { ("[", "\n]\n") } else { ("", "") };
-    let mut bytes = Vec::from(opening);
-    while let Some(id) = next {
-        let (mut follower, run) = Follower::open(&connection, id, query.clone()).await?;
+    let print = |bytes: &mut Vec<u8>| write_output(&mut std::io::stdout().lock(), &std::mem::take(bytes));
+    let show = &async |id| {
+        let ((mut follower, run), mut bytes) =
+            (Follower::open(&connection, id, query.clone()).await?, Vec::new());
         let mut transcript = Transcript::new(&run, &query, layout.clone());
         if format == Format::Json {
             transcript = transcript.by_line();
         }
         while let Some(events) = follower.next().await? {
             events.into_iter().for_each(|event| transcript.add(event, |piece| write(piece, &mut bytes)));
-            write_output(&mut std::io::stdout().lock(), &std::mem::take(&mut bytes))?;
+            print(&mut bytes)?;
         }
         transcript.finish(|piece| write(piece, &mut bytes));
-        // A service is followed into its next version.
-        let service = if logs.follow && run.trigger == Trigger::Service {
-            connection.find_service(&logs.run).await
-        } else {
-            None
-        };
-        next = service.and_then(|service| service.run).filter(|other| *other != id);
+        print(&mut bytes)?;
+        anyhow::Ok(())
+    };
+    if logs.follow && connection.find_service(&logs.run).await.is_some() {
+        // All of its versions at once, and those that come later.
+        let mut shown: FuturesUnordered<_> = runs.iter().copied().map(show).collect();
+        while !shown.is_empty() {
+            timeout(Duration::from_secs(1), shown.next()).await.ok().flatten().transpose()?;
+            let latest = runs_of(&connection, &logs.run).await.unwrap_or_default();
+            shown.extend(latest.into_iter().filter(|id| runs.insert(*id)).map(show));
+        }
+    } else {
+        for id in runs {
+            show(id).await?;
+        }
     }
-    bytes.extend(closing.bytes());
-    write_output(&mut std::io::stdout().lock(), &bytes)?;
+    if format == Format::Json {
+        print(&mut if is_first.get() { "[\n]\n" } else { "\n]\n" }.into())?;
+    }
     Ok(Status::Done)
+}
+
+/// A service has a run for each version that has instances.
+async fn runs_of(connection: &Connection, name: &str) -> Result<BTreeSet<RunId>> {
+    let members = connection.find_service(name).await.and_then(|service| service.members);
+    Ok(members
+        .into_iter()
+        .flatten()
+        .map(|member| member.run)
+        .chain([connection.find_run(name).await?])
+        .collect())
 }
 
 /// Of the attempt that wrote last.

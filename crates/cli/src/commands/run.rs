@@ -153,10 +153,11 @@ fn read_file(
         .all()
         .find(|(_, one)| (one.path().is_none() && one.as_queue().is_none()) || one.as_service().is_some())
     {
-        let kind = other.kind();
-        return Err(bad_input(format!(
-            "the file has a {kind}, which only `neap apply` takes; apply it, and then run by name"
-        )));
+        let (kind, next) = (
+            other.kind(),
+            if other.as_service().is_some() { "" } else { "; apply it, and then run by name" },
+        );
+        return Err(bad_input(format!("the file has a {kind}, which only `neap apply` takes{next}")));
     }
     let (queues, runnable): (Vec<_>, Vec<_>) =
         manifests.all().partition(|(_, manifest)| manifest.as_queue().is_some());

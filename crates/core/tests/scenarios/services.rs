@@ -85,7 +85,7 @@ impl Rig {
     }
 
     fn scale(&mut self, instances: u32) {
-        self.act(|core, rights, now| core.scale(rights, &path("web"), Some(instances), now)).unwrap();
+        self.act(|core, rights, _| core.scale(rights, &path("web"), Some(instances))).unwrap();
     }
 
     fn env(&self, label: &str, name: &str) -> String {
@@ -179,7 +179,7 @@ fn canaries_wait_to_be_promoted_or_soak_and_going_back_keeps_the_rest() {
     rig.deploy(&web("a", fields));
     assert_eq!((rig.fleet().as_str(), rig.instance("a2")), ("a0 a1 a2", kept));
     rig.deploy(&web("c", fields));
-    rig.act(|core, rights, now| core.promote(rights, &path("web"), now)).unwrap();
+    rig.act(|core, rights, _| core.promote(rights, &path("web"))).unwrap();
     rig.ticks(6);
     assert_eq!(rig.fleet(), "c0 c1 c2");
     rig.deploy(&web("d", "instances: 3, upgrade: {canary: 1, soak: 20s}"));
@@ -197,7 +197,7 @@ fn a_version_that_never_gets_ready_or_keeps_failing_is_rolled_back() {
     rig.report(Report::Checked(rig.instance("bad0"), Health::Unready("it answered 500".into())));
     rig.ticks(15);
     rig.restart();
-    rig.ticks(17);
+    rig.ticks(32);
     let cause = "it came no further for 30s: instance 0 is not ready: it answered 500".into();
     assert_eq!(
         rig.failure(),
@@ -210,6 +210,53 @@ fn a_version_that_never_gets_ready_or_keeps_failing_is_rolled_back() {
     }
     assert!(rig.failure().cause.starts_with("instance 0 failed 5 times in a row: exit code 1"));
     assert!(rig.running.keys().eq(&before) && rig.service_state("web") == ServiceState::Ready);
+}
+
+#[test]
+fn neither_a_stop_nor_a_smaller_size_promotes_a_canary() {
+    let (mut rig, fields) = (Rig::with_cores(8), "instances: 3, upgrade: {canary: 1}");
+    rig.deploy(&web("a", fields));
+    rig.deploy(&web("b", fields));
+    for size in [0, 1] {
+        rig.scale(size);
+        rig.ticks(5);
+        rig.restart();
+        rig.scale(3);
+        rig.ticks(5);
+        assert_eq!((rig.fleet().as_str(), rig.service_state("web")), ("a1 a2 b0", ServiceState::Canary));
+    }
+}
+
+#[test]
+fn a_version_is_judged_only_while_it_has_instances_and_a_server() {
+    let mut rig = Rig::with_cores(4);
+    rig.deploy(&web("a", ""));
+    rig.apply(&web("b", "upgrade: {deadline: 5s}"));
+    rig.now = rig.now + neap_spec::Period::seconds(3600);
+    rig.restart();
+    rig.ticks(3);
+    assert_eq!(rig.fleet(), "b0");
+    rig.deploy(&web("bad", "idle: 1h, upgrade: {deadline: 5s}"));
+    rig.pass("1d");
+    rig.act(|core, _, now| core.use_service(&path("web"), now));
+    rig.ticks(9);
+    assert_eq!((rig.fleet().as_str(), rig.failure().rolled_back_to), ("b0", Some(2)));
+}
+
+#[test]
+fn a_rollback_takes_no_port_of_anothers_opens_nothing_and_needs_nothing_that_is_gone() {
+    let (mut rig, open) = (Rig::with_cores(4), "run: [a], public: true, ports: {http: {listen: 5000}}");
+    rig.deploy(&format!(
+        "{{kind: Service, name: db, run: [db]}}\n---\n{{kind: Service, name: web, after: db, {open}}}"
+    ));
+    rig.apply(&web("bad", "upgrade: {deadline: 5s}"));
+    let other = format!("{{kind: Service, name: other, {open}}}");
+    assert!(rig.try_apply(&other).unwrap_err().to_string().contains("port 5000 is taken"));
+    rig.act(|core, _, now| core.delete_definition(&path("db"), now));
+    rig.ticks(9);
+    let service = rig.core.catalog().definitions[&path("web")].manifest.as_service().unwrap();
+    assert!(rig.fleet() == "a0" && !service.public && service.after.is_empty());
+    rig.apply(&other);
 }
 
 const HOSTS: &str = "{kind: Nodes, name: host, count: 3, cpu: 4, memory: 16Gi}";

@@ -60,8 +60,7 @@ fn cause(error: &anyhow::Error) -> String {
 impl Monitor<'_> {
     async fn follow(&self, check: Option<&Check>, tells_readiness: bool, tells_health: bool) {
         let Some(check) = check else { return };
-        let (mut has_passed, mut failures, mut told) =
-            (self.instance.address.is_some() && tells_readiness, 0, None);
+        let (mut has_passed, mut failures, mut told) = (self.instance.address.is_some(), 0, None);
         loop {
             let outcome = timeout(check.timeout().into(), Box::pin(self.ask(check)))
                 .await

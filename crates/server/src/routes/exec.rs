@@ -1,5 +1,7 @@
 //! A command inside an instance.
 
+use std::time::Duration;
+
 use axum::Extension;
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -11,6 +13,7 @@ use neap_api::{self as api, EXEC_PROTOCOL, ExecRequest, ExecSession, Frame};
 use neap_core::{Refusal, Rights};
 use neap_model::Launch;
 use neap_spec::Role;
+use tokio::time::{sleep, timeout};
 
 use super::Shared;
 use super::extract::Body;
@@ -19,6 +22,8 @@ use super::services::find_service;
 use crate::App;
 use crate::engine::Turn;
 use crate::failure::{Failure, Result};
+
+const HEARTBEAT: Duration = Duration::from_secs(2);
 
 /// With its first process.
 fn choose_instance(turn: &mut Turn, rights: &Rights, request: &ExecRequest) -> Result<(Launch, u32)> {
@@ -101,7 +106,10 @@ impl App {
         };
         let speak = async {
             let relay = async {
-                while let Some(frame) = output.recv().await {
+                // While its input is not being read, only a write can tell that the client has gone.
+                while let Some(frame) =
+                    timeout(HEARTBEAT, output.recv()).await.unwrap_or(Some(Frame::Output(Vec::new())))
+                {
                     frame.write(&mut to).await?;
                 }
                 Ok(())
@@ -114,7 +122,7 @@ impl App {
                 .write(&mut to)
                 .await?;
             // Closing with input unread would reset the connection, and could lose the last frames.
-            tokio::time::sleep(std::time::Duration::from_secs(10)).await;
+            sleep(Duration::from_secs(10)).await;
             std::io::Result::Ok(())
         };
         tokio::select! {

@@ -80,12 +80,12 @@ impl App {
         who: Who,
         body: Body,
         action: &'static str,
-        act: fn(&mut Core, &Rights, &FullPath, Time) -> std::result::Result<(), Refusal>,
+        act: fn(&mut Core, &Rights, &FullPath) -> std::result::Result<(), Refusal>,
     ) -> Result<Json<api::Service>> {
         let ServiceRequest { name } = body.read(Ok)?;
         let change = move |turn: &mut Turn, rights: &Rights| {
             let path = find(turn.core, rights, "service", &name)?.path();
-            act(turn.core, rights, &path, turn.now)?;
+            act(turn.core, rights, &path)?;
             turn.audit(rights, action, &path, Some(&path.queue));
             Ok(vec![path])
         };
@@ -180,7 +180,7 @@ pub(crate) async fn scale(State(app): Shared, who: Who, body: Body) -> Result<Js
             _ => return Err(Failure::bad_request("scale one service by its name, or a tree to 0 or back")),
         };
         for path in &paths {
-            turn.core.scale(rights, path, instances, turn.now)?;
+            turn.core.scale(rights, path, instances)?;
             turn.audit_in_detail(
                 rights,
                 "scale",

@@ -3,7 +3,7 @@
 use axum::Json;
 use axum::extract::State;
 use neap_api::{self as api, DiffQuery, RollbackRequest};
-use neap_core::{Applied, Rights};
+use neap_core::{Applied, Refusal, Rights};
 use neap_model::Definition;
 use neap_spec::{FullPath, Role};
 
@@ -94,6 +94,14 @@ pub(crate) async fn rollback(State(app): Shared, who: Who, body: Body) -> Result
     let roll_back = move |turn: &mut Turn, rights: &Rights| {
         let (path, version) = (old.path(), old.version);
         rights.require(Role::Submitter, &path.queue)?;
+        let failure =
+            turn.core.service_status(&path, turn.now).and_then(|status| status.record.failure.as_ref());
+        if to.is_none() && failure.is_some_and(|failure| failure.version == version) {
+            let message = format!(
+                "version {version} failed, and has been rolled back already; name a version with `--to`"
+            );
+            return Err(Refusal::Conflict(message).into());
+        }
         let applied = turn.core.roll_back(rights, old, dry_run, turn.now)?;
         if !dry_run {
             turn.audit_in_detail(

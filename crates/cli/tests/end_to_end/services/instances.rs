@@ -89,8 +89,8 @@ fn exec_has_the_instances_surroundings_and_gives_its_commands_input_output_and_c
     assert_eq!(neap.ok("exec app -- head -c 5000000 /dev/zero").len(), 5_000_000);
     neap.call("exec app --index 2 -- true").expect(3).says("no such instance");
     assert_ne!(neap.call("exec app -- no-such-program").says("no-such-program").code, 0);
-    let mut client = neap
-        .spawn(&format!("exec app -- sh -c 'echo $$ > {}; exec sleep 1000'", neap.path("pids").display()));
+    let command = format!("exec app -- sh -c 'echo $$ > {}; exec sleep 1000'", neap.path("pids").display());
+    let mut client = neap.command(&command).stdin(fs::File::open("/dev/zero").unwrap()).spawn().unwrap();
     let pid = neap.pids("pids", 1)[0];
     client.kill().and_then(|()| client.wait()).unwrap();
     until(|| !is_alive(pid));

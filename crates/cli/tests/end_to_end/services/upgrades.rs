@@ -18,6 +18,7 @@ fn an_upgrade_a_scale_down_and_a_bad_version_drop_no_request() {
             .expect(1)
             .says("version 3 failed, and was rolled back to 2: it came no further for 5s");
         until(|| neap.service("web")["state"] == "ready");
+        neap.call("rollback web").expect(3).says("has been rolled back already");
         neap.ok("scale web 1 --wait");
         neap.ok("rollback web --to 1 --wait");
         assert_eq!(fetch(&neap.gateway(), WEB, &[]), "one 0 200");
@@ -62,6 +63,7 @@ fn a_canary_waits_for_its_promotion_and_a_first_version_that_fails_says_why() {
     neap.call("promote web").expect(3).says("has no canary");
     neap.deploy(&web("two", &fields)).expect(0).says("go on with `neap promote default/web`");
     assert_eq!(neap.members("web", "version"), [2, 1]);
+    until(|| ["serving one 1", "serving two 0"].iter().all(|line| neap.ok("logs web").contains(line)));
     neap.ok("promote web --wait");
     assert_eq!(neap.members("web", "version"), [2, 2]);
     let before = neap.members("web", "pid");
