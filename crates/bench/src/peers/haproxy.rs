@@ -14,8 +14,8 @@ pub(super) fn install(directory: &Path) -> Result<()> {
     let script = r#"apt-get install -qq --download-only --reinstall --no-install-recommends \
           -o Debug::NoLocking=1 -o Dir::Cache="$PWD" -o Dir::Cache::archives="$PWD" haproxy nginx wrk
         for package in *.deb; do dpkg --extract "$package" root; done
-        mkdir all && ln -s "$PWD"/root/usr/*bin/* all
-        find "$PWD/root" -name '*.so*' -exec ln -sf {} all \;"#;
+        mkdir all
+        find "$PWD/root" \( -name "*.so*" -o -path "*bin/*" \) -exec ln -sf {} all \;"#;
     fs::create_dir_all(directory.join("partial"))?;
     timing::run(Command::new("sh").args(["-ec", script]).current_dir(directory)).map(drop)
 }
