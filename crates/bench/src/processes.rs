@@ -13,6 +13,7 @@ use rustix::process::{Pid, Signal};
 pub struct Snapshot {
     ticks: u64,
     resident_kib: u64,
+    private_kib: u64,
     switches_by_thread: BTreeMap<PathBuf, u64>,
 }
 
@@ -21,6 +22,8 @@ pub struct Usage {
     /// These show wake-ups that are too short to be charged a tick.
     pub context_switches: u64,
     pub resident_mib: f64,
+    /// Of that, what is not pages of files.
+    pub private_mib: f64,
 }
 
 impl Snapshot {
@@ -30,6 +33,7 @@ impl Snapshot {
             let process = PathBuf::from(format!("/proc/{pid}"));
             snapshot.ticks += cpu_ticks(&process)?;
             snapshot.resident_kib += status_number(&process, "VmRSS:").context("the process has ended")?;
+            snapshot.private_kib += status_number(&process, "RssAnon:").unwrap_or(0);
             for thread in fs::read_dir(process.join("task"))? {
                 let thread = thread?.path();
                 let kinds = ["voluntary_ctxt_switches:", "nonvoluntary_ctxt_switches:"];
@@ -52,6 +56,7 @@ impl Snapshot {
             cpu: tick * (self.ticks - earlier.ticks) as u32,
             context_switches: of_living + of_ended,
             resident_mib: self.resident_kib as f64 / 1024.0,
+            private_mib: self.private_kib as f64 / 1024.0,
         }
     }
 }

@@ -28,7 +28,7 @@ pub use runner::{
 };
 pub use spark::remains::{facts as read_facts, launch as noted_launch, note_launch};
 pub use spark::{Release, conf_directory, read_spark_env};
-pub use system::{own_program_detached, raise_open_files};
+pub use system::{keep_freed_memory, own_program_detached, raise_open_files};
 
 /// To the keeper's child this is Neap itself, whatever has become of its file and whoever may reach that.
 const OWN_PROGRAM: &str = "/proc/self/exe";

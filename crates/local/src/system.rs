@@ -271,3 +271,12 @@ fn prepare(child: &Child) -> io::Result<()> {
     // Last, so that a link in its place leads nowhere that the account could not go.
     Ok(rustix::process::chdir(child.directory)?)
 }
+
+/// A proxy's buffers come and go with each burst of requests, and glibc would give their pages back to the kernel each time.
+pub fn keep_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it only sets a number in the allocator, under that one's lock.
+    unsafe {
+        libc::mallopt(libc::M_TOP_PAD, 8 << 20);
+    }
+}

@@ -40,6 +40,10 @@ pub fn after_one_job(setting: &Setting) -> Result<Row> {
 }
 
 fn describe(usage: &Usage) -> String {
-    let memory = three_digits(usage.resident_mib);
-    format!("{memory} MiB, {} ms of CPU, {} context switches", usage.cpu.as_millis(), usage.context_switches)
+    let [memory, private] = [usage.resident_mib, usage.private_mib].map(three_digits);
+    format!(
+        "{memory} MiB, {private} of it private, {} ms of CPU, {} context switches",
+        usage.cpu.as_millis(),
+        usage.context_switches
+    )
 }

@@ -27,6 +27,7 @@ pub fn serve(
     }
     super::server::log_to_stderr();
     neap_local::raise_open_files();
+    neap_local::keep_freed_memory();
     let mut runtime = match threads.map_or_else(std::thread::available_parallelism, Ok)?.get() {
         1 => tokio::runtime::Builder::new_current_thread(),
         threads => {

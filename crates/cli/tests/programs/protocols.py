@@ -3,20 +3,20 @@
 import os
 import socket
 import sys
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import grpc
 from websockets.sync.client import connect
-from websockets.sync.server import serve
+from websockets.sync.server import ServerConnection, serve
 
 
-def echo(messages: Any, context: Any) -> Any:
+def echo(messages: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
     yield from messages
     context.abort(grpc.StatusCode.OUT_OF_RANGE, "that was all")
 
 
-def talk(caller: Any) -> None:
+def talk(caller: ServerConnection) -> None:
     for message in caller:
         caller.send(message)
 

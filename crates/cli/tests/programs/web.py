@@ -1,4 +1,4 @@
-"""A web application that dies at once when it is signalled, so that only a drain can save a request."""
+"""A web application that dies at once when it is signalled, so only a drain saves a request."""
 
 import os
 import sys
