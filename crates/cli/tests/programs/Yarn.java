@@ -78,6 +78,8 @@ public final class Yarn {
     settings.set(MANAGER + "nodemanagers.heartbeat-interval-ms", "100");
     settings.set(NODE + "bind-host", "127.0.0.1");
     settings.set(NODE + "disk-health-checker.enable", "false");
+    // It looks once even so, and would refuse a disk that is nine tenths full.
+    settings.set(NODE + "disk-health-checker.max-disk-utilization-per-disk-percentage", "100");
     settings.set(NODE + "pmem-check-enabled", "false");
     settings.set(NODE + "vmem-check-enabled", "false");
     settings.set(NODE + "env-whitelist", "JAVA_HOME,PATH,LANG,SPARK_LOCAL_IP");
